@@ -6,9 +6,9 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
@@ -21,6 +21,9 @@ from rewardserve.rewards.derived import Rule
 from rewardserve.rewards.protocol import RewardSettings, Score
 
 _RULE_MEMORY = 2**31
+_WORKER_MODULE = "rewardserve.rewards.worker"
+# A process that ends by one of these was not ended by the completion.
+_SENT_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP, -signal.SIGQUIT, -signal.SIGINT)
 
 
 class CutOff(Exception):
@@ -36,6 +39,43 @@ class WorkerSettings(RewardSettings):
     """Seconds for one completion."""
     workers: int = Field(default_factory=lambda: min(8, os.cpu_count() or 1), gt=0)
     """How many completions are checked at once."""
+
+
+class _Worker:
+    """One process. It ends, with all that it has started, when this object is dropped."""
+
+    def __init__(self, setup: object) -> None:
+        self._connection, theirs = Pipe()
+        watched, lifeline = Pipe(duplex=False)
+        with theirs, watched:
+            ends = [theirs.fileno(), watched.fileno()]
+            command = [sys.executable, "-P", "-m", _WORKER_MODULE, *map(str, ends)]
+            # In a session of its own, since Ctrl-C must not end it while the server answers what it has accepted.
+            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=ends, start_new_session=True)
+        weakref.finalize(self, _end, self._process, lifeline)
+        self._asked = self._answered = 0
+        self._connection.send(sys.path)
+        self._connection.send(setup)
+
+    @property
+    def idle(self) -> bool:
+        """False once it has died, has left a question open, or has spoken unasked."""
+        return self._answered == self._asked and not self._connection.poll()
+
+    def ask(self, arguments: tuple[Any, ...] | None) -> tuple[str, Any]:
+        self._asked += 1
+        self._connection.send((self._asked, arguments))
+        number, outcome, value = self._connection.recv()
+        if number != self._asked:
+            raise Overloaded("a rule's worker answered another question than it was asked")
+        self._answered = number
+        return outcome, value
+
+
+def _end(process: subprocess.Popen[bytes], lifeline: Connection) -> None:
+    lifeline.close()
+    process.kill()
+    process.wait()
 
 
 class Workers:
@@ -58,35 +98,25 @@ class Workers:
 
     def _call(self, arguments: tuple[Any, ...] | None) -> Any:
         try:
-            if not hasattr(self._own, "worker"):
-                self._own.process, self._own.worker = self._start()
-            self._own.worker.send(arguments)
-            outcome, value = self._own.worker.recv()
+            outcome, value = self._worker().ask(arguments)
         except (EOFError, OSError):
-            vars(self._own).clear()
             raise Overloaded("a rule's worker has died") from None
         if outcome == "returned":
             return value
         if outcome == "raised":
             raise value
-        if value in (-signal.SIGKILL, -signal.SIGTERM):  # From outside, so not the completion's doing.
+        if value in _SENT_FROM_OUTSIDE:
             raise Overloaded("a rule's worker was killed")
         if value in (-signal.SIGPROF, -signal.SIGALRM):
             raise CutOff("timeout", f"it took over {self._setup[2]:g} seconds")
         raise CutOff("crash", value if outcome == "crashed" else f"its process ended with status {value}")
 
-    def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
-        ours, theirs = Pipe()
-        with theirs:
-            command = [sys.executable, "-P", "-m", "rewardserve.rewards.worker", str(theirs.fileno())]
-            # In a session of its own, since Ctrl-C must not end it while the server answers what it has accepted.
-            process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
-            )
-        with suppress(BrokenPipeError):
-            ours.send(sys.path)
-            ours.send(self._setup)
-        return process, ours
+    def _worker(self) -> _Worker:
+        """This thread's own."""
+        worker: _Worker | None = getattr(self._own, "worker", None)
+        if worker is None or not worker.idle:
+            worker = self._own.worker = _Worker(self._setup)
+        return worker
 
 
 def text_rule(

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import shutil
+import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +17,8 @@ from rewardserve.rewards.workers import WorkerSettings
 
 _NOBODY = 65534
 _MIB = 2**20
+# Of bubblewrap, and of the examiner inside it. The code can signal neither.
+_KILLED = (-signal.SIGKILL, -signal.SIGTERM, 128 + signal.SIGKILL)
 _SYSTEM_FOLDERS = ("bin", "lib", "lib32", "lib64", "sbin")
 _SELF_CHECK = """
 import mmap, os, socket
@@ -95,6 +98,8 @@ class Sandbox:
             raise Overloaded(f"the sandbox did not start: {error}") from None
         if lines[:1] != ["ready"]:  # Written before any of the completion's code has run.
             raise Overloaded(f"the sandbox did not start: {done.stderr.decode(errors='replace').strip()[-300:]}")
+        if len(lines) <= len(tests) and done.returncode in _KILLED:
+            raise Overloaded("the sandbox was killed")
         return (lines[1:] + ["crash"] * len(tests))[: len(tests)]
 
 

@@ -21,6 +21,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 _PR_SET_DUMPABLE = 4
+_TRIES_IF_KILLED = 3
 # From seccomp.h.
 _ALLOW, _FAIL_WITH, _MASKED_EQUAL = 0x7FFF0000, 0x00050000, 7
 _UNCOUNTED_MEMORY = b"memfd_create", b"memfd_secret", b"shmget", b"msgget", b"semget", b"mq_open", b"io_uring_setup"
@@ -83,6 +84,10 @@ class Solver:
         resource.setrlimit(resource.RLIMIT_AS, (limits["memory"],) * 2)
         resource.setrlimit(resource.RLIMIT_FSIZE, (limits["output"],) * 2)
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+
+    @property
+    def killed(self) -> bool:
+        return self._process.returncode in (-signal.SIGKILL, -signal.SIGTERM)
 
     def end(self, fault: str) -> NoReturn:
         self.fault = self.fault or fault
@@ -158,6 +163,18 @@ def _examine(test: Any, job: dict[str, Any], solver: Solver) -> str:
     return "passed"
 
 
+def _examine_in_time(test: Any, job: dict[str, Any], solver: Solver) -> str:
+    signal.signal(signal.SIGALRM, lambda *_: solver.end("timeout"))
+    # The solver's limit is on CPU time, so that a busy machine fails no test. This one is for code that sleeps.
+    signal.setitimer(signal.ITIMER_REAL, 4 * job["limits"]["seconds"])
+    outcome = "failed"
+    with suppress(Ended, SystemExit):
+        outcome = _examine(test, job, solver)
+    signal.signal(signal.SIGALRM, signal.SIG_IGN)
+    solver.close()
+    return solver.fault or outcome
+
+
 def _standard_modules(tree: ast.AST) -> dict[str, Any]:
     """Many data sets' tests use math.isclose, say, and count on the code to have imported it."""
     owners = (node.value for node in ast.walk(tree) if isinstance(node, ast.Attribute))
@@ -208,16 +225,13 @@ def main() -> None:
     codec: dict[str, Any] = {"__name__": "codec"}
     exec(job["solver"], codec)
     for test in job["tests"]:
-        solver = Solver(job["solver"], codec, job["limits"])
-        signal.signal(signal.SIGALRM, lambda *_, solver=solver: solver.end("timeout"))
-        # The solver's limit is on CPU time, so that a busy machine fails no test. This one is for code that sleeps.
-        signal.setitimer(signal.ITIMER_REAL, 4 * job["limits"]["seconds"])
-        outcome = "failed"
-        with suppress(Ended, SystemExit):
-            outcome = _examine(test, job, solver)
-        signal.signal(signal.SIGALRM, signal.SIG_IGN)
-        solver.close()
-        print(solver.fault or outcome, file=results, flush=True)
+        # Code that kills itself does so every time. A kill from outside must not count against it.
+        for _ in range(_TRIES_IF_KILLED):
+            solver = Solver(job["solver"], codec, job["limits"])
+            outcome = _examine_in_time(test, job, solver)
+            if not solver.killed:
+                break
+        print(outcome, file=results, flush=True)
 
 
 if __name__ == "__main__":
