@@ -12,8 +12,8 @@ from benchmarks.peers import PlainLoop, peak_flops, time_vllm
 from benchmarks.report import Result, draw, print_report
 from benchmarks.server import running
 from benchmarks.workloads import WORKLOADS, Rows, Workload
+from rewardserve.backends.tree import fold
 from rewardserve.model.arrays import ints
-from rewardserve.model.forward.tree import fold
 
 _WARM_UP = {"prompt": "Count.", "completions": ["one two three " * 40, "1, 2, 3"]}
 

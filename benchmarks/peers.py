@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification, AutoModelForTokenCl
 
 from benchmarks.load import Timing, post_all
 from benchmarks.models import checkpoint
-from rewardserve.model.forward import onednn
+from rewardserve.backends.cpu import onednn
 
 Items = Sequence[dict[str, Any]]
 """As `/render` gives them."""

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 
 from benchmarks.load import Timing
 from benchmarks.workloads import Workload
+from rewardserve.rewards.models.readout import Values
 from rewardserve.rewards.quantized import relative_error
-from rewardserve.rewards.readout import Values
 
 _COLOURS = {"plain": "#b5b5b5", "vLLM": "#e0a030", "ours": "#1f5fa8", "int8": "#86b8e8"}
 _LABELS = {"plain": "plain loop", "vLLM": "vLLM", "ours": "rewardserve", "int8": "rewardserve, int8"}

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from rewardserve.backends.backbone import Backbone
 from rewardserve.cli import main
-from rewardserve.model.forward.backbone import Backbone
 
 if __name__ == "__main__":
     run, chance = Backbone.run_packed, random.Random(0)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.models import checkpoint
-from rewardserve.model.sample import as_turns
+from rewardserve.data.sample import as_turns
 from rewardtrain.data import is_held_out, read_rows
 from rewardtrain.data.rows import Row
 from rewardtrain.plan import steps_of

@@ -20,9 +20,9 @@ import rewardserve
 from rewardserve.config import Config
 from rewardserve.rewards.loading import read_settings
 from tests import tiny
+from tests.backends.test_exactness import SMOL
 from tests.plain import chat
 from tests.servers import serve_command
-from tests.test_exactness import SMOL
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.stem: page for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}

@@ -162,7 +162,7 @@ class ServerOptions(EngineOptions):
 class Config(Strict):
     server: ServerOptions = ServerOptions()
     rewards: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    """Each table is checked by the module of its type, in `rewards.types`."""
+    """Each table is checked by the module of its type."""
     flags: RewardFlags = RewardFlags()
 
 

@@ -8,9 +8,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from rewardserve.backends.tree import fold
 from rewardserve.errors import ItemError, SetupError, TooLong
-from rewardserve.model.forward.backbone import needed_ids
-from rewardserve.model.forward.tree import fold
 from rewardserve.model.rendered import Rendered
 from rewardserve.model.rendering.renderer import Renderer
 from rewardtrain.data.rows import Row, step_target
@@ -34,7 +33,7 @@ class Example:
     @cached_property
     def tokens(self) -> int:
         """The distinct ones."""
-        return sum(len(run.ids) for run in fold(list(map(needed_ids, self.items)))[0])
+        return sum(len(run.ids) for run in fold([item.needed_ids for item in self.items])[0])
 
 
 @dataclass

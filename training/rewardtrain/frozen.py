@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from rewardserve.backends.budgets import spare_memory
 from rewardserve.config import EngineOptions
-from rewardserve.engine.budgets import spare_memory
 from rewardserve.engine.startup import Launcher, model_thread
 from rewardserve.errors import ItemError, SetupError
 from rewardserve.model.heads import Heads

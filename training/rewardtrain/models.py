@@ -8,15 +8,16 @@ import torch
 from torch import nn
 from transformers import AutoModel
 
+from rewardserve.backends.backbone import Backbone
+from rewardserve.backends.cpu import onednn
+from rewardserve.backends.parity import ParityCheck
 from rewardserve.engine.startup import Launcher
 from rewardserve.errors import SetupError
 from rewardserve.model.checkpoint import classifier_class, load_model, unmapped
+from rewardserve.model.classifiers import linear_head
 from rewardserve.model.device import choose_dtype
 from rewardserve.model.files import Folder
 from rewardserve.model.formats import native
-from rewardserve.model.forward import onednn
-from rewardserve.model.forward.backbone import Backbone, linear_head
-from rewardserve.model.forward.parity import ParityCheck
 from rewardserve.model.heads import saved
 from rewardtrain.examples import Example
 from rewardtrain.frozen import StoredFeatures

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rewardserve.model.forward import onednn
+from rewardserve.backends.cpu import onednn
 
 
 class _Product(torch.autograd.Function):

@@ -18,9 +18,9 @@ from rewardserve.api.gate import Gate, Traffic, while_connected
 from rewardserve.api.replies import respond
 from rewardserve.api.service import Service
 from rewardserve.config import ServerOptions
+from rewardserve.data.sample import Sample
 from rewardserve.errors import InvalidRequest, Overloaded
 from rewardserve.model.arrays import sigmoid
-from rewardserve.model.sample import Sample
 from rewardserve.plugins import load_plugin, plugin_names
 from rewardserve.rewards import scoring
 from rewardserve.rewards.catalog import Catalog

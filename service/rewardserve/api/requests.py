@@ -5,8 +5,8 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from rewardserve.config import ScoreOptions, Strict
+from rewardserve.data.sample import Completion, Prompt, Sample, check_nesting
 from rewardserve.errors import TooLarge
-from rewardserve.model.sample import Completion, Prompt, Sample, check_nesting
 
 MAX_ITEMS = 65_536
 

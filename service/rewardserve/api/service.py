@@ -8,9 +8,9 @@ from fastapi import Request
 from rewardserve.api.gate import while_connected
 from rewardserve.api.metrics import Metrics
 from rewardserve.config import ScoreOptions, ServerOptions
+from rewardserve.data.sample import Sample
 from rewardserve.errors import OtherWeights
 from rewardserve.model.rendering.policy import Policy, load_policy
-from rewardserve.model.sample import Sample
 from rewardserve.rewards import scoring
 from rewardserve.rewards.catalog import Catalog
 from rewardserve.rewards.protocol import Reward

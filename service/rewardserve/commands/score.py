@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from rewardserve.api.requests import Item
 from rewardserve.client import Client, Result, ServerError
-from rewardserve.commands.tables import Record, Renamed, check_renamed, keyed, read_table
+from rewardserve.data.tables import Record, Renamed, check_renamed, keyed, read_table
 from rewardserve.errors import SetupError, describe
 from rewardserve.wire import best_first
 

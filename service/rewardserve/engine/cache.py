@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rewardserve.backends.tree import Node
 from rewardserve.model.arrays import Ints
-from rewardserve.model.forward.tree import Node
 
 
 class Claim(NamedTuple):

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rewardserve.engine.budgets import Budgets
+from rewardserve.backends.backbone import Backbone
+from rewardserve.backends.block_attention import BlockAttention
+from rewardserve.backends.budgets import Budgets
+from rewardserve.backends.tree import Run
 from rewardserve.engine.cache import PrefixCache
 from rewardserve.engine.work import NonFinite, Task
 from rewardserve.model.arrays import Floats
-from rewardserve.model.forward.backbone import Backbone, needed_ids
-from rewardserve.model.forward.block_attention import BlockAttention
-from rewardserve.model.forward.tree import Run
 from rewardserve.model.heads import Heads
 
 
@@ -81,7 +81,7 @@ class PackedBatch:
         return crowded or max(self.tokens, len(self.tasks)) >= self._budget
 
     def add(self, task: Task) -> bool:
-        cache, ids = self._runner.cache, needed_ids(task.item)
+        cache, ids = self._runner.cache, task.item.needed_ids
         task.claim = task.claim or cache.claim(ids)
         if task.claim is None:
             return False

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from rewardserve.engine.budgets import Budgets
+from rewardserve.backends.backbone import Backbone
+from rewardserve.backends.budgets import Budgets
 from rewardserve.engine.work import NonFinite, Task
 from rewardserve.model.arrays import Floats
-from rewardserve.model.forward.backbone import Backbone
 from rewardserve.model.heads import Heads
 
 # Padding is worth its cost while it is less than that of one more pass, counted here in tokens.

@@ -10,9 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rewardserve.backends.backbone import Backbone
+from rewardserve.backends.budgets import Budgets, Footprint, plan_budgets
+from rewardserve.backends.cpu.products import tune
+from rewardserve.backends.cuda import varlen as cuda
+from rewardserve.backends.parity import ParityCheck
+from rewardserve.backends.tree import fold
 from rewardserve.config import EngineOptions
-from rewardserve.engine import allocator, cuda
-from rewardserve.engine.budgets import Budgets, Footprint, plan_budgets
+from rewardserve.engine import allocator
 from rewardserve.engine.engine import Engine
 from rewardserve.engine.packed import BlockForward, Forward, PackedRunner, make_store
 from rewardserve.engine.padded import PaddedRunner
@@ -20,10 +25,6 @@ from rewardserve.engine.work import Runner
 from rewardserve.errors import SetupError
 from rewardserve.model.checkpoint import unmapped
 from rewardserve.model.files import Folder
-from rewardserve.model.forward.backbone import Backbone
-from rewardserve.model.forward.parity import ParityCheck
-from rewardserve.model.forward.tree import fold
-from rewardserve.model.forward.tuning import tune
 from rewardserve.model.heads import Heads
 from rewardserve.model.rendered import Rendered
 

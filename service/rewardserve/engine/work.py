@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from rewardserve.engine.budgets import Budgets
+from rewardserve.backends.budgets import Budgets
 from rewardserve.engine.cache import Claim
 from rewardserve.errors import ItemError
 from rewardserve.model.arrays import Floats

@@ -16,8 +16,8 @@ from transformers import (
 from transformers.utils import logging as transformers_logging
 
 from rewardserve.errors import SetupError
+from rewardserve.model.classifiers import head_modules, linear_head
 from rewardserve.model.files import Folder, fingerprint, left_random
-from rewardserve.model.forward.backbone import head_modules, linear_head
 from rewardserve.model.spec import Spec
 
 M = TypeVar("M", bound=nn.Module)

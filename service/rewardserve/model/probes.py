@@ -1,6 +1,6 @@
 """The texts that start-up checks run on."""
 
-from rewardserve.model.sample import Sample
+from rewardserve.data.sample import Sample
 
 _GROUPS = {
     "A baker sells 12 loaves a day for 3 dollars each. What does she earn in a week?": [

@@ -19,6 +19,11 @@ class Rendered:
     text: str = ""
     truncated: bool = False
 
+    @property
+    def needed_ids(self) -> Ints:
+        """In a causal model, what follows the last position read cannot change a score."""
+        return self.ids[: self.positions[-1] + 1]
+
 
 def closed(text: str, spec: Spec) -> str:
     """With the end that the checkpoint was trained on."""

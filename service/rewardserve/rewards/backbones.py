@@ -11,17 +11,17 @@ from typing import Any
 
 import torch
 
+from rewardserve.backends.backbone import Backbone
+from rewardserve.backends.budgets import spare_memory
 from rewardserve.config import EngineOptions
 from rewardserve.engine import allocator
-from rewardserve.engine.budgets import spare_memory
 from rewardserve.engine.startup import Launcher, model_thread
 from rewardserve.errors import SetupError
 from rewardserve.model.checkpoint import Checkpoint, load_model
 from rewardserve.model.device import choose_device, choose_dtype
-from rewardserve.model.forward.backbone import Backbone
 from rewardserve.model.heads import Heads
 from rewardserve.model.rendering.renderer import Renderer
-from rewardserve.rewards.model import ModelReward
+from rewardserve.rewards.models.reward import ModelReward
 from rewardserve.rewards.protocol import RewardSettings
 from rewardserve.rewards.quantized import quantize
 

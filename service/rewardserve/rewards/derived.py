@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from rewardserve.concurrency import together
 from rewardserve.config import ScoreOptions
+from rewardserve.data.sample import Sample
 from rewardserve.errors import ItemError
-from rewardserve.model.sample import Sample
 from rewardserve.rewards.protocol import Reward, RewardSettings, Score, Scores
 
 T = TypeVar("T")

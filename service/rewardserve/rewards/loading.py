@@ -3,19 +3,25 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from graphlib import CycleError, TopologicalSorter
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rewardserve.config import Config, RewardDefaults, RewardFlags, validated
 from rewardserve.errors import InvalidRequest, SetupError
-from rewardserve.plugins import load_plugin, plugin_names
 from rewardserve.rewards.catalog import Catalog, Engines
 from rewardserve.rewards.protocol import Reward, RewardSettings
 
 if TYPE_CHECKING:
     from rewardserve.rewards.backbones import Backbones
-    from rewardserve.rewards.model import ModelReward
+    from rewardserve.rewards.models.reward import ModelReward
 
-_TYPES = "rewardserve.rewards.types"
+# Each type's module, which defines its `Settings`. They are imported when used, since some are slow to.
+_TYPES = {
+    "model": "models.settings",
+    **{name: f"rules.{name}" for name in ("exact", "format", "length", "math", "python", "tests")},
+    **{name: f"judges.{name}" for name in ("pairwise", "rubric", "verifier")},
+    **{name: f"combinations.{name}" for name in ("ensemble", "sum")},
+}
 
 
 def read_settings(config: Config) -> dict[str, RewardSettings]:
@@ -38,9 +44,10 @@ def load_catalog(config: Config) -> Catalog:
 
 
 def _settings(name: str, table: dict[str, Any], flags: RewardFlags) -> RewardSettings:
-    if (chosen := table.get("type", "model")) not in (types := plugin_names(_TYPES)):
+    chosen, types = table.get("type", "model"), sorted(_TYPES)
+    if chosen not in types:
         raise SetupError(f"rewards.{name}.type: there is no {chosen!r}; choose from {', '.join(types)}")
-    model: type[RewardSettings] = load_plugin(_TYPES, chosen).Settings
+    model: type[RewardSettings] = import_module(f"{__package__}.{_TYPES[chosen]}").Settings
     applicable = set((RewardFlags if chosen == "model" else RewardDefaults).model_fields)
     shared = flags.model_dump(include=applicable, exclude_unset=True)
     return validated(model, shared | table, "settings", under=f"rewards.{name}")

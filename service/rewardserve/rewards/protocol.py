@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, Protocol
 from pydantic import Field, FiniteFloat, field_validator
 
 from rewardserve.config import RewardDefaults, ScoreOptions
+from rewardserve.data.sample import Sample
 from rewardserve.errors import ItemError
 from rewardserve.model.arrays import Floats
-from rewardserve.model.sample import Sample
 
 if TYPE_CHECKING:  # A server of rules never imports torch.
     from rewardserve.model.checkpoint import Checkpoint
-    from rewardserve.rewards.model import ModelReward
+    from rewardserve.rewards.models.reward import ModelReward
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +53,7 @@ class Reward(Protocol):
 
 
 class RewardSettings(RewardDefaults):
-    """Each module of `rewards.types` extends this as `Settings`."""
+    """Each type's module extends this as `Settings`."""
 
     type: str = "model"
     default: bool = False

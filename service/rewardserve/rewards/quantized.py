@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from rewardserve.backends.backbone import Backbone
+from rewardserve.backends.cpu import int8
 from rewardserve.config import ScoreOptions
 from rewardserve.errors import ItemError, SetupError
-from rewardserve.model.forward import int8
-from rewardserve.model.forward.backbone import Backbone
 from rewardserve.model.heads import Heads
 from rewardserve.model.probes import PROBES
 from rewardserve.model.rendered import Rendered
 from rewardserve.model.rendering.renderer import Renderer
-from rewardserve.rewards.readout import Values, read_out
+from rewardserve.rewards.models.readout import Values, read_out
 
 ERROR_BOUND = 0.1
 """The RMS change in the probes' scores, as a share of their standard deviation."""

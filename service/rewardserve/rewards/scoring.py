@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from rewardserve.advantages import advantages
 from rewardserve.config import ScoreOptions
+from rewardserve.data.sample import Sample, prompt_groups
 from rewardserve.errors import EmptyCompletion, ItemError, NonFiniteScore
-from rewardserve.model.sample import Sample, prompt_groups
 from rewardserve.rewards.protocol import Reward, RewardSettings, Score, Scores
 
 _OPTIONS = tuple(ScoreOptions.model_fields)

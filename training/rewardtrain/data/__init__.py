@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from rewardserve.commands.tables import Record, check_renamed, keyed, read_table
+from rewardserve.data.tables import Record, check_renamed, keyed, read_table
 from rewardserve.errors import SetupError, describe
 from rewardtrain.data.rows import Row
 from rewardtrain.data.shapes import COLUMNS, FURTHER_COLUMNS, to_row

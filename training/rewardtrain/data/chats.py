@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from rewardserve.model.sample import Message, common_start
+from rewardserve.data.sample import Message, common_start
 
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_call": "assistant"}
 _HH_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")

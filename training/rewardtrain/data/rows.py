@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, FiniteFloat, StrictBool, model_validator
 
-from rewardserve.model.sample import Completion, Prompt, Sample, Steps, as_turns
+from rewardserve.data.sample import Completion, Prompt, Sample, Steps, as_turns
 from rewardserve.wire import StepClass
 
 StepLabel = StrictBool | Annotated[float, Field(ge=0, le=1)] | Literal[-1] | StepClass | None

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-from rewardserve.model.sample import Completion, Steps, as_turns
+from rewardserve.data.sample import Completion, Steps, as_turns
 
 _LONG_WORD = re.compile(r"[a-z]{5,}")
 _WORDS_FOR_EACH_TYPO = 20

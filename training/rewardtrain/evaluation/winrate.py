@@ -7,11 +7,11 @@ import numpy as np
 
 from rewardserve.api.requests import Item
 from rewardserve.client import Client
-from rewardserve.commands.tables import Renamed, check_renamed, keyed, read_table
 from rewardserve.config import validated
+from rewardserve.data.sample import as_turns
+from rewardserve.data.tables import Renamed, check_renamed, keyed, read_table
 from rewardserve.errors import SetupError
 from rewardserve.model.arrays import sigmoid
-from rewardserve.model.sample import as_turns
 from rewardtrain.evaluation.measures import Report, interval
 
 Match = tuple[Item, Item]

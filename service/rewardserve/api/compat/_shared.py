@@ -8,8 +8,8 @@ from pydantic import BaseModel, ConfigDict, Discriminator, Field, StrictInt, Tag
 from rewardserve.api.requests import MAX_ITEMS
 from rewardserve.api.service import Service
 from rewardserve.config import Kind
+from rewardserve.data.sample import Sample, Verbatim
 from rewardserve.errors import InvalidRequest, ItemError
-from rewardserve.model.sample import Sample, Verbatim
 from rewardserve.rewards.protocol import Reward
 
 T = TypeVar("T")

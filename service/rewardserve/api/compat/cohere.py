@@ -11,9 +11,9 @@ from rewardserve.api.compat._shared import Bounded, Foreign
 from rewardserve.api.errors import documented
 from rewardserve.api.replies import respond
 from rewardserve.api.service import Service
+from rewardserve.data.sample import Sample
 from rewardserve.errors import InvalidRequest
 from rewardserve.model.arrays import sigmoid
-from rewardserve.model.sample import Sample
 from rewardserve.rewards.protocol import Reward
 from rewardserve.wire import Error, best_first
 

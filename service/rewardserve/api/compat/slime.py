@@ -7,7 +7,7 @@ from rewardserve.api.errors import documented
 from rewardserve.api.replies import respond
 from rewardserve.api.requests import Json
 from rewardserve.api.service import Service
-from rewardserve.model.sample import Prompt
+from rewardserve.data.sample import Prompt
 
 
 class Rollout(Foreign):

@@ -16,9 +16,9 @@ from rewardserve.api.errors import documented
 from rewardserve.api.replies import respond
 from rewardserve.api.service import Service
 from rewardserve.config import ScoreOptions
+from rewardserve.data.sample import Messages, Sample, Steps
 from rewardserve.errors import InvalidRequest
 from rewardserve.model.arrays import sigmoid, softmax
-from rewardserve.model.sample import Messages, Sample, Steps
 from rewardserve.rewards.protocol import Reward, Score
 from rewardserve.rewards.scoring import Scored
 from rewardserve.wire import Error

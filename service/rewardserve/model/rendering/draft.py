@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from rewardserve.data.sample import Prompt, Sample, Steps, as_turns
 from rewardserve.errors import ItemError, TooLong
 from rewardserve.model.rendering.text import TextEncoder
-from rewardserve.model.sample import Prompt, Sample, Steps, as_turns
 from rewardserve.model.spec import Spec
 
 Turn = dict[str, Any]

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from transformers import TokenizersBackend
 
+from rewardserve.data.sample import common_start
 from rewardserve.errors import ItemError, SetupError
 from rewardserve.model.rendering.draft import Draft, Turn
-from rewardserve.model.sample import common_start
 
 # Stands for a reply's text. As a lone surrogate, it is in no valid input.
 SLOT = "\udfff"

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from rewardserve.data.sample import Message, Prompt, Sample, common_start, valid_text
 from rewardserve.errors import InvalidRequest, ItemError
-from rewardserve.model.sample import Message, Prompt, Sample, common_start, valid_text
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend

@@ -6,6 +6,7 @@ import numpy as np
 from transformers import TokenizersBackend
 
 from rewardserve.config import Truncate
+from rewardserve.data.sample import Sample
 from rewardserve.errors import ItemError, SetupError, TooLong
 from rewardserve.model.arrays import Ints, ints
 from rewardserve.model.rendered import Rendered, at_every_token, closed, sequence_position
@@ -16,7 +17,6 @@ from rewardserve.model.rendering.steps import StepRenderer
 from rewardserve.model.rendering.text import TextEncoder, Tokens
 from rewardserve.model.rendering.truncation import shorten
 from rewardserve.model.rendering.verbatim import VerbatimRenderer
-from rewardserve.model.sample import Sample
 from rewardserve.model.spec import Spec
 
 

@@ -16,9 +16,9 @@ import numpy as np
 from tokenizers import AddedToken, Encoding, Tokenizer
 from transformers import TokenizersBackend
 
+from rewardserve.data.sample import MAX_NESTING, valid_text
 from rewardserve.errors import InvalidText
 from rewardserve.model.arrays import Ints, ints
-from rewardserve.model.sample import MAX_NESTING, valid_text
 
 # A policy writes these as part of an answer, so they keep their ids.
 ANSWER_MARKERS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})

@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from rewardserve.data.sample import Verbatim, valid_text
 from rewardserve.errors import InvalidText
 from rewardserve.model.arrays import Ints, ints
 from rewardserve.model.rendered import Rendered, at_every_token, closed, sequence_position
 from rewardserve.model.rendering.draft import MAX_CHARACTERS, check_limit
 from rewardserve.model.rendering.pair import PairFrame
 from rewardserve.model.rendering.text import TextEncoder
-from rewardserve.model.sample import Verbatim, valid_text
 from rewardserve.model.spec import Spec
 
 

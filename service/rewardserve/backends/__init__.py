@@ -1,0 +1,1 @@
+"""From token ids to head outputs. `choice` is the way in."""

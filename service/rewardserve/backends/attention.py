@@ -1,0 +1,86 @@
+"""Attention over a prefix tree, plugged into unmodified transformers backbones.
+
+Shapes: T tokens in the batch, N queries and C keys in a block; H heads, G key/value heads, D a head's width.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from rewardserve.backends.tree import Run
+from rewardserve.model.arrays import Ints
+
+# transformers gives special treatment to names that hold "flash", "sdpa" or "/".
+IMPLEMENTATION = "rewardserve_tree"
+
+
+class Layer(NamedTuple):
+    """How one layer attends."""
+
+    number: int
+    scale: float
+    window: int | None
+    softcap: float | None
+
+
+class Attention(Protocol):
+    """One batch's tokens, and how they attend to their ancestors."""
+
+    ids: Tensor
+    positions: Tensor
+
+    def __call__(self, layer: Layer, q_THD: Tensor, k_TGD: Tensor, v_TGD: Tensor) -> Tensor:
+        """Gives [T, H, D]."""
+
+
+class Columns(NamedTuple):
+    """A batch's runs, end to end."""
+
+    ids: Ints
+    positions: Ints
+    slots: Ints
+
+    @classmethod
+    def of(cls, runs: Sequence[Run]) -> "Columns":
+        parts = [(run.ids, np.arange(run.start, len(run.path)), run.path[run.start :]) for run in runs]
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def keep(store: Tensor, layer: Layer, slots_T: Tensor, k_TGD: Tensor, v_TGD: Tensor) -> tuple[Tensor, Tensor]:
+    """Writes a batch's keys and values to a [layers, 2, slots, G, D] store, and gives all of that layer's."""
+    keys, values = store[layer.number]
+    return keys.index_copy_(0, slots_T, k_TGD), values.index_copy_(0, slots_T, v_TGD)
+
+
+def to_device(arrays: Sequence[Ints], device: torch.device) -> Sequence[Tensor]:
+    """One copy for all, which does not make the host wait for a busy GPU."""
+    joined = torch.from_numpy(np.concatenate(arrays))
+    if device.type == "cuda":
+        joined = joined.pin_memory()
+    on_device: Sequence[Tensor] = joined.to(device, non_blocking=True).split([len(array) for array in arrays])
+    return on_device
+
+
+def _tree_attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    _mask: None,
+    *,
+    tree: Attention,
+    scaling: float,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    layer = Layer(module.layer_idx, scaling, sliding_window, softcap)
+    return tree(layer, *(tensor[0].transpose(0, 1) for tensor in (query, key, value)))[None], None
+
+
+# Compiled layers stop at attention, whose plan is plain Python and new for each batch.
+AttentionInterface.register(IMPLEMENTATION, torch.compiler.disable(_tree_attention))

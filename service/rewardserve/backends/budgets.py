@@ -1,0 +1,84 @@
+"""How one server-wide memory cap becomes each backbone's batch and cache sizes."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from rewardserve.backends.backbone import Backbone
+from rewardserve.config import EngineOptions
+from rewardserve.errors import SetupError
+
+MIB = 2**20
+# Larger batches are no faster, and make small requests wait longer.
+_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
+_LEAST_CACHE = {"cpu": 256 * MIB, "cuda": 2048 * MIB}
+# The host's bookkeeping for a cached token, at its worst. It is what bounds the cache of a tiny model.
+_INDEX_BYTES = 256
+_MOST_CONTEXT = 2**20
+
+
+class Footprint(NamedTuple):
+    """A backbone's needs, in bytes."""
+
+    weights: int
+    activations: int
+    """For each token of a batch."""
+    layer_keys: int
+    """For each token's keys and values in one layer."""
+    layers: int
+
+    @classmethod
+    def of(cls, backbone: Backbone) -> "Footprint":
+        config, size = backbone.config, backbone.dtype.itemsize
+        weights = sum(weight.nbytes for weight in backbone.parameters())
+        if not backbone.packable:
+            return cls(weights, 32 * getattr(config, "hidden_size", 1024) * size, 0, 0)
+        inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+        layers, heads, width = backbone.token_shape
+        return cls(weights, (16 * config.hidden_size + 4 * inner) * size, 2 * heads * width * size, layers)
+
+
+@dataclass(frozen=True)
+class Budgets:
+    """All in tokens."""
+
+    batch_tokens: int
+    context_tokens: int
+    """The most that the runs of a batch attend to, summed."""
+    cache_tokens: int
+    """What the cache keeps for later."""
+    slots: int
+    """What the cache can hold while inputs are running, and so the longest input."""
+
+
+def spare_memory(options: EngineOptions, device: torch.device, weights: int) -> int:
+    """What batches and caches may use, once all `weights` are loaded."""
+    if options.max_memory_mb is None:
+        # Half, since the device is often shared with a trainer.
+        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+        return int(free) // 2
+    if (spare := options.max_memory_mb * MIB - weights) <= 0:
+        raise SetupError(f"max_memory_mb is {options.max_memory_mb}, and the weights take {weights // MIB} MiB")
+    return spare
+
+
+def plan_budgets(options: EngineOptions, device: str, needs: Footprint, spare: int, max_length: int) -> Budgets:
+    """Of `spare` bytes, an eighth is for activations, an eighth for gathered keys, and the rest for the cache."""
+    batch = options.batch_tokens or max(1, min(_BATCH_TOKENS[device], spare // 8 // needs.activations))
+    slot = needs.layers * needs.layer_keys + _INDEX_BYTES
+    affordable = spare * 3 // 4 // slot
+    wanted = max(needs.weights, _LEAST_CACHE[device]) if options.cache_mb is None else options.cache_mb * MIB
+    if options.cache_mb is not None and wanted // slot > affordable:
+        room = affordable * slot // MIB
+        raise SetupError(f"cache_mb is {options.cache_mb}, and there is room for {room}; raise max_memory_mb")
+    if not affordable:
+        raise SetupError("there is no memory left for the prefix cache; raise max_memory_mb")
+    return Budgets(
+        batch_tokens=batch,
+        context_tokens=max(1, min(_MOST_CONTEXT, spare // 8 // max(needs.layer_keys, 1))),
+        cache_tokens=min(affordable, wanted // slot),
+        # Two batches are under way at once, and the longest input must fit beside them.
+        slots=min(affordable, max(wanted // slot, max_length + 2 * batch)),
+    )

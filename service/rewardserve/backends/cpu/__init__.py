@@ -1,0 +1,1 @@
+"""The fused layer's kernels, and faster products, for a CPU."""

@@ -1,0 +1,104 @@
+"""8-bit products on the CPU, with a scale for each token and for each output channel.
+
+Plain rounding ruins scores, since a few channels and a few tokens matter far more than the rest. So channels
+are evened out against the weights (as in SmoothQuant) and mixed by a Hadamard rotation that the weights undo
+(as in QuaRot), and those few tokens get 16 bits.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+import torch
+from torch import Tensor, nn
+
+from rewardserve.backends.backbone import Backbone
+from rewardserve.backends.cpu import onednn
+from rewardserve.backends.cpu.products import product_places, swap_products, weight_and_bias
+
+_ROTATION = 64
+# The byte that stands for an input of 0.
+_ZERO = 128
+
+
+class PreciseRows:
+    """The rows of the running batch that get 16 bits: each control token and the one after it.
+
+    Attention leans on them, and scores are read at them. Errors in other tokens mostly average out.
+    """
+
+    def __init__(self, embeddings: nn.Module, control_ids: Sequence[int]) -> None:
+        self.rows = torch.zeros(0, dtype=torch.int64)
+        self._control_ids = torch.tensor(control_ids, dtype=torch.int64)
+        embeddings.register_forward_pre_hook(self._find)
+
+    def _find(self, _: nn.Module, inputs: tuple[Tensor]) -> None:
+        control = torch.isin(inputs[0].flatten(), self._control_ids)
+        self.rows = (control | control.roll(1)).nonzero()[:, 0]
+
+
+class Int8Linear(nn.Module):
+    def __init__(self, product: nn.Module, input_sizes: Tensor, precise: PreciseRows) -> None:
+        super().__init__()
+        weight, self._bias = weight_and_bias(product)
+        self._precise = precise
+        self._smoothing = (_channel_sizes(weight) / input_sizes).sqrt()
+        self._width = math.gcd(_ROTATION, len(input_sizes))
+        signs = [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * int(math.log2(self._width))
+        self._rotation = onednn.prepacked(reduce(torch.kron, signs, torch.ones(1, 1)) / math.sqrt(self._width))
+        high, scales = _rounded(rotated := self._rotate(weight / self._smoothing))
+        self._high = onednn.int8_linear(high, scales, _ZERO)
+        self._low = onednn.int8_linear(*_rounded(rotated - high * scales[:, None]), _ZERO)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rotated, rows = self._rotate(x * self._smoothing).flatten(0, -2), self._precise.rows
+        scales = _peaks(rotated).div_(_ZERO - 1)
+        levels = rotated.mul_(scales.reciprocal()).add_(_ZERO + 0.5)  # The cast to bytes rounds down.
+        rounded = levels.to(torch.uint8)
+        y: Tensor
+        if len(rows):
+            # A second byte of inputs and of weights. Float32 weights would be four times as much to read.
+            fine = 2 * (_ZERO - 1)
+            lost = levels[rows].frac_().sub_(0.5).mul_(fine).add_(_ZERO + 0.5).to(torch.uint8)
+            y, of_lost = self._high(torch.cat([rounded, lost])).split([len(rounded), len(rows)])
+            y.index_add_(0, rows, self._low(rounded[rows]).add_(of_lost, alpha=1 / fine))
+        else:
+            y = self._high(rounded)
+        y = y.mul_(scales).view(*x.shape[:-1], -1)
+        return y if self._bias is None else y.add_(self._bias)
+
+    def _rotate(self, x: Tensor) -> Tensor:
+        return self._rotation(x.reshape(-1, self._width)).view(x.shape)
+
+
+def quantize(backbone: Backbone, control_ids: Sequence[int], calibrate: Callable[[], object]) -> None:
+    """`calibrate` runs the backbone once, on typical text."""
+    sizes: dict[nn.Module, Tensor] = {}
+
+    def watch(product: nn.Module, inputs: tuple[Tensor]) -> None:
+        sizes[product] = _channel_sizes(inputs[0].flatten(0, -2))
+
+    for place in product_places(backbone):
+        getattr(*place).register_forward_pre_hook(watch)
+    calibrate()
+    precise = PreciseRows(backbone.body.get_input_embeddings(), control_ids)
+    swap_products(backbone, lambda product: Int8Linear(product, sizes.pop(product), precise))
+
+
+def _rounded(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """As int8, with each row's scale."""
+    peaks = _peaks(weight)
+    if not torch.cpu._is_vnni_supported():
+        # The kernels then add two neighbours' products in 16 bits. That cannot overflow if their sum fits a byte too.
+        peaks = torch.maximum(peaks, _peaks(weight.unfold(1, 2, 2).sum(-1)))
+    return (weight * (127 / peaks)).round().to(torch.int8), peaks[:, 0] / 127
+
+
+def _channel_sizes(rows: Tensor) -> Tensor:
+    """Each row counts the same, and a channel that is quiet here may not be so on other text."""
+    sizes = nn.functional.normalize(rows, dim=1).square().mean(0).sqrt()
+    return sizes + 0.1 * sizes.mean() + 1e-12
+
+
+def _peaks(rows: Tensor) -> Tensor:
+    return torch.maximum(rows.amax(-1, keepdim=True), -rows.amin(-1, keepdim=True)).clamp_(min=1e-30)

@@ -1,0 +1,1 @@
+"""The fused layer's kernels, CUDA graphs and FlashAttention, for a GPU."""

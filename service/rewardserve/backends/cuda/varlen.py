@@ -1,0 +1,161 @@
+"""The packed path on a CUDA GPU: one attention kernel a layer, and CUDA graphs for small batches.
+
+Nothing here makes the host wait for the device. The two calls that need a GPU, `varlen_attn` and `capture`,
+are passed in, so that all the rest runs in tests on a CPU.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from rewardserve.backends.attention import Columns, Layer, keep, to_device
+from rewardserve.backends.backbone import Backbone
+from rewardserve.backends.tree import Run
+from rewardserve.model.arrays import Ints, ints
+
+Kernel = Callable[..., Any]
+Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
+
+
+class Size(NamedTuple):
+    tokens: int
+    context: int
+    runs: int
+
+
+# Larger batches take longer to run than to launch, so a graph would gain nothing.
+GRAPH_SIZES = tuple(Size(tokens, context=8 * tokens + 1024, runs=32) for tokens in (64, 192, 384, 768, 1536, 3072))
+
+
+def flash_kernel() -> Kernel:
+    if "enable_gqa" in inspect.signature(varlen_attn).parameters:
+        # One split keeps the order of a sum, and so a score, the same in every batch.
+        return partial(varlen_attn, enable_gqa=True, num_splits=1)
+    return varlen_attn  # torch 2.11 hands grouped heads to FlashAttention unasked.
+
+
+def has_flash_kernel(backbone: Backbone) -> bool:
+    if backbone.device.type != "cuda" or backbone.dtype == torch.float32:
+        return False
+    softcap = getattr(backbone.config, "attn_logit_softcapping", None)
+    return torch.cuda.get_device_capability(backbone.device) >= (8, 0) and not softcap
+
+
+@dataclass
+class VarlenAttention:
+    """Each run is a sequence whose queries are the last of its keys, as the kernel aligns them."""
+
+    kernel: Kernel
+    store: Tensor
+    most_queries: int
+    most_keys: int
+    ids: Tensor
+    positions: Tensor
+    slots: Tensor
+    paths: Tensor
+    query_edges: Tensor
+    key_edges: Tensor
+
+    def __post_init__(self) -> None:
+        self.query_edges, self.key_edges = self.query_edges.int(), self.key_edges.int()
+
+    def __call__(self, layer: Layer, q_THD: Tensor, k_TGD: Tensor, v_TGD: Tensor) -> Tensor:
+        k, v = (stored.index_select(0, self.paths) for stored in keep(self.store, layer, self.slots, k_TGD, v_TGD))
+        bounds = self.query_edges, self.key_edges, self.most_queries, self.most_keys
+        window = (layer.window - 1 if layer.window else -1, 0)
+        output: Tensor = self.kernel(q_THD.contiguous(), k, v, *bounds, scale=layer.scale, window_size=window)
+        return output
+
+
+def _arrays(runs: Sequence[Run]) -> list[Ints]:
+    """In the order of VarlenAttention's tensors."""
+    edges = (ints(np.cumsum([0, *map(len, column)])) for column in zip(*runs, strict=True))
+    return [*Columns.of(runs), np.concatenate([run.path for run in runs]), *edges]
+
+
+class VarlenForward:
+    name = "varlen"
+
+    def __init__(self, backbone: Backbone, store: Tensor, kernel: Kernel) -> None:
+        self.backbone, self.store, self._kernel = backbone, store, kernel
+
+    def __call__(self, runs: Sequence[Run]) -> Tensor:
+        most_queries, most_keys = (max(map(len, column)) for column in zip(*runs, strict=True))
+        return self.run(most_queries, most_keys, to_device(_arrays(runs), self.store.device))
+
+    def run(self, most_queries: int, most_keys: int, tensors: Sequence[Tensor]) -> Tensor:
+        return self.backbone.run_packed(VarlenAttention(self._kernel, self.store, most_queries, most_keys, *tensors))
+
+
+class GraphedForward:
+    """Pads a small batch to the nearest size that has a graph. The padding lives in the store's last slot."""
+
+    name = "varlen+graphs"
+
+    def __init__(self, eager: VarlenForward, capture: Capture, sizes: Sequence[Size] = GRAPH_SIZES) -> None:
+        self._eager, self._capture, self._sizes = eager, capture, sizes
+        self._scratch = eager.store.shape[2] - 1
+
+    @cached_property
+    def _graphs(self) -> dict[Size, tuple[Tensor, Callable[[], Tensor]]]:
+        """Each graph's inputs and its replay. The check at load makes the first call, and so sees a failure."""
+        graphs = {}
+        for size in sorted(self._sizes, reverse=True):  # Smaller graphs then fit in the memory of the first.
+            arrays = self._padded([Run(ints([0]), ints([self._scratch]))], size)
+            [inputs] = to_device([np.concatenate(arrays)], self._eager.store.device)
+            tensors = inputs.split([len(array) for array in arrays])
+            graphs[size] = inputs, self._capture(partial(self._eager.run, size.tokens, size.context, tensors))
+        return graphs
+
+    def __call__(self, runs: Sequence[Run]) -> Tensor:
+        tokens, context = (sum(map(len, column)) for column in zip(*runs, strict=True))
+        for size, (inputs, replay) in reversed(self._graphs.items()):
+            # The padding is one more run, of at least one token, with a key for each of its queries.
+            if 0 < size.tokens - tokens <= size.context - context and len(runs) < size.runs:
+                inputs.copy_(to_device([np.concatenate(self._padded(runs, size))], inputs.device)[0])
+                return replay()[:tokens].clone()  # The next replay writes over the graph's output.
+        return self._eager(runs)
+
+    def _padded(self, runs: Sequence[Run], size: Size) -> list[Ints]:
+        ids, positions, slots, paths, query_edges, key_edges = _arrays(runs)
+        padding = size.tokens - len(ids)
+        return [
+            _extend(ids, size.tokens, 0),
+            _extend(positions, size.tokens, 0),
+            _extend(slots, size.tokens, self._scratch),
+            _extend(paths, size.context, self._scratch),
+            _extend(query_edges, size.runs + 1, size.tokens),
+            _extend(key_edges, size.runs + 1, len(paths) + padding),
+        ]
+
+
+def _extend(array: Ints, length: int, value: int) -> Ints:
+    return np.concatenate([array, np.full(length - len(array), value)])
+
+
+def graph_capture() -> Capture:
+    """Its graphs share their memory, which is safe since they run one at a time and outputs are copied."""
+    pool = torch.cuda.graph_pool_handle()
+
+    def capture(forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):  # Compiling and first-use set-up cannot be captured.
+            forward()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool):
+            output = forward()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
+
+    return capture

@@ -1,0 +1,1 @@
+"""What callers and files bring: messages, samples and tables."""

@@ -1,0 +1,1 @@
+"""Rewards that ask a language model, or a user's function, for a verdict."""

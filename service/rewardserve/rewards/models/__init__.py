@@ -1,0 +1,1 @@
+"""Reward models: render, run on an engine, read out."""

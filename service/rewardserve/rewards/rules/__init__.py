@@ -1,0 +1,1 @@
+"""Rewards that a program computes, and the processes that run it."""

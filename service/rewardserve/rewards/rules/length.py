@@ -1,0 +1,38 @@
+"""0 up to a length, and falling in a straight line past it."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+
+from pydantic import Field, FiniteFloat
+
+from rewardserve.data.sample import Sample, valid_text
+from rewardserve.rewards.derived import Rule
+from rewardserve.rewards.protocol import Reward, RewardSettings, Score
+
+
+class Settings(RewardSettings):
+    limit: int = Field(gt=0)
+    """In characters, or in tokens if there is a tokenizer."""
+    slope: FiniteFloat | None = Field(None, gt=0)
+    """The penalty for each one past the limit. Default: 1 / limit, so twice the limit gets -1."""
+    tokenizer: str | None = None
+    """A folder or a Hugging Face id."""
+
+    def build(self, name: str, model: object, parts: Mapping[str, Reward]) -> Reward:
+        count_tokens = _token_counter(self.tokenizer) if self.tokenizer else None
+
+        async def check(sample: Sample) -> Score:
+            text = valid_text(sample.written)
+            length = await asyncio.to_thread(count_tokens, text) if count_tokens else len(text)
+            return Score(min(0, self.limit - length) * (self.slope or 1 / self.limit))
+
+        return Rule(name, self, check, lanes=1)
+
+
+def _token_counter(source: str) -> Callable[[str], int]:
+    from rewardserve.model.files import Folder  # Late: counting characters needs no transformers.
+
+    backend = Folder(source, weights=False).tokenizer.backend_tokenizer
+    backend.no_truncation()
+    backend.no_padding()
+    return lambda text: len(backend.encode_batch_fast([text], add_special_tokens=False)[0])

@@ -1,0 +1,143 @@
+"""A pool of worker processes, so that no completion can stall the server."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any
+
+from pydantic import Field
+
+from rewardserve.data.sample import Sample, valid_text
+from rewardserve.errors import BadReference, Overloaded, SetupError
+from rewardserve.rewards.derived import Rule
+from rewardserve.rewards.protocol import RewardSettings, Score
+
+_RULE_MEMORY = 2**31
+_WORKER_MODULE = "rewardserve.rewards.rules.worker_process"
+# A process that ends by one of these was not ended by the completion.
+_SENT_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP, -signal.SIGQUIT, -signal.SIGINT)
+
+
+class CutOff(Exception):
+    """The function did not return."""
+
+    def __init__(self, flag: str, reason: str) -> None:
+        super().__init__(reason)
+        self.flag = flag
+
+
+class WorkerSettings(RewardSettings):
+    timeout: float = Field(3, gt=0, le=86_400)
+    """Seconds for one completion."""
+    workers: int = Field(default_factory=lambda: min(8, os.cpu_count() or 1), gt=0)
+    """How many completions are checked at once."""
+
+
+class _Worker:
+    """One process. It ends, with all that it has started, when this object is dropped."""
+
+    def __init__(self, setup: object) -> None:
+        self._connection, theirs = Pipe()
+        watched, lifeline = Pipe(duplex=False)
+        with theirs, watched:
+            ends = [theirs.fileno(), watched.fileno()]
+            command = [sys.executable, "-P", "-m", _WORKER_MODULE, *map(str, ends)]
+            # In a session of its own, since Ctrl-C must not end it while the server answers what it has accepted.
+            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=ends, start_new_session=True)
+        weakref.finalize(self, _end, self._process, lifeline)
+        self._asked = self._answered = 0
+        self._connection.send(sys.path)
+        self._connection.send(setup)
+
+    @property
+    def idle(self) -> bool:
+        """False once it has died, has left a question open, or has spoken unasked."""
+        return self._answered == self._asked and not self._connection.poll()
+
+    def ask(self, arguments: tuple[Any, ...] | None) -> tuple[str, Any]:
+        self._asked += 1
+        self._connection.send((self._asked, arguments))
+        number, outcome, value = self._connection.recv()
+        if number != self._asked:
+            raise Overloaded("a rule's worker answered another question than it was asked")
+        self._answered = number
+        return outcome, value
+
+
+def _end(process: subprocess.Popen[bytes], lifeline: Connection) -> None:
+    lifeline.close()
+    process.kill()
+    process.wait()
+
+
+class Workers:
+    def __init__(self, prepare: Callable[[], Any], count: int, seconds: float, users_own: bool = False) -> None:
+        """`prepare` gives the function, in the worker.
+
+        Our own rules are timed by the CPU time that they use, so a busy machine cannot make a right answer wrong.
+        A user's function may be waiting for something, so it gets the clock, and no limit on memory.
+        """
+        timer, memory = (signal.ITIMER_REAL, None) if users_own else (signal.ITIMER_PROF, _RULE_MEMORY)
+        self._setup = prepare, timer, seconds, memory
+        self._threads, self._own = ThreadPoolExecutor(count, "rule"), threading.local()
+        try:
+            self._threads.submit(self._call, None).result()
+        except (CutOff, Overloaded) as error:
+            raise SetupError(str(error)) from None
+
+    async def call(self, *arguments: Any) -> Any:
+        return await asyncio.wrap_future(self._threads.submit(self._call, arguments))
+
+    def _call(self, arguments: tuple[Any, ...] | None) -> Any:
+        try:
+            outcome, value = self._worker().ask(arguments)
+        except (EOFError, OSError):
+            raise Overloaded("a rule's worker has died") from None
+        if outcome == "returned":
+            return value
+        if outcome == "raised":
+            raise value
+        if value in _SENT_FROM_OUTSIDE:
+            raise Overloaded("a rule's worker was killed")
+        if value in (-signal.SIGPROF, -signal.SIGALRM):
+            raise CutOff("timeout", f"it took over {self._setup[2]:g} seconds")
+        raise CutOff("crash", value if outcome == "crashed" else f"its process ended with status {value}")
+
+    def _worker(self) -> _Worker:
+        """This thread's own."""
+        worker: _Worker | None = getattr(self._own, "worker", None)
+        if worker is None or not worker.idle:
+            worker = self._own.worker = _Worker(self._setup)
+        return worker
+
+
+def text_rule(
+    name: str, settings: WorkerSettings, prepare: Callable[[], Callable[..., Score]], needs_reference: bool
+) -> Rule:
+    """A rule of ours, as a function of the answer and the accepted references. What it cannot finish is wrong."""
+    workers = Workers(prepare, settings.workers, settings.timeout)
+
+    async def check(sample: Sample) -> Score:
+        arguments = valid_text(sample.answer), *([_references(sample.reference)] if needs_reference else [])
+        try:
+            score: Score = await workers.call(*arguments)
+        except CutOff as cut:
+            return Score(0, flag=cut.flag)
+        return score
+
+    return Rule(name, settings, check, settings.workers)
+
+
+def _references(reference: Any) -> list[str | float]:
+    listed = reference if isinstance(reference, list) else [reference]
+    if not listed or not all(type(each) in (str, int, float) and str(each).strip() for each in listed):
+        raise BadReference("it needs a reference: a string, a number, or a list of those that are all right")
+    return listed

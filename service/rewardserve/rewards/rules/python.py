@@ -1,0 +1,29 @@
+"""The number that the user's own function gives."""
+
+from collections.abc import Mapping
+
+from pydantic import Field
+
+from rewardserve.data.sample import Sample
+from rewardserve.errors import FunctionFailed
+from rewardserve.rewards.derived import Rule
+from rewardserve.rewards.protocol import Reward, Score
+from rewardserve.rewards.rules.functions import UsersFunction
+from rewardserve.rewards.rules.pool import WorkerSettings
+
+
+class Settings(WorkerSettings):
+    function: str = Field(pattern="^.+:.+$")
+    """module:name or file.py:name."""
+    timeout: float = Field(30, gt=0, le=86_400)
+
+    def build(self, name: str, model: object, parts: Mapping[str, Reward]) -> Reward:
+        offered = ["prompt", "completion", "messages", "reference", "metadata"]
+        function = UsersFunction(self.function, offered, self.workers, self.timeout)
+
+        async def check(sample: Sample) -> Score:
+            if isinstance(value := await function(sample, completion=sample.answer, messages=sample.replies), str):
+                raise FunctionFailed("the function gave text, and not a number")
+            return Score(value)
+
+        return Rule(name, self, check, self.workers)

@@ -1,0 +1,94 @@
+"""What people look at: the dashboard and the alerts on a real Prometheus, and the page in a real browser."""
+
+import json
+import math
+import re
+import shutil
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import yaml
+from playwright.sync_api import expect, sync_playwright
+
+from tests.servers import eventually, free_port
+
+DOCKER = Path(__file__).parents[2] / "docker"
+
+
+def test_every_query_has_data_on_a_real_prometheus(server, tmp_path):
+    subprocess.run(["promtool", "check", "config", DOCKER / "prometheus.yml"], check=True, capture_output=True)
+    config = (
+        (DOCKER / "prometheus.yml")
+        .read_text()
+        .replace("15s", "200ms")
+        .replace("alerts.yml", str(DOCKER / "alerts.yml"))
+    )
+    (tmp_path / "prometheus.yml").write_text(config.replace("rewardserve:8000", server.url.removeprefix("http://")))
+    panels = json.loads((DOCKER / "grafana/dashboard.json").read_text())["panels"]
+    waiting = {target["expr"].replace("$__rate_interval", "1m") for panel in panels for target in panel["targets"]}
+    alerts = yaml.safe_load((DOCKER / "alerts.yml").read_text())["groups"][0]["rules"]
+    waiting |= {re.sub(r"(==|>) [\d.]+$", "", alert["expr"]) for alert in alerts}  # What each one compares.
+    address, calls = f"127.0.0.1:{free_port()}", iter(range(10**6))
+
+    def all_have_data():
+        server.scores(model="lenient", prompt=str(next(calls)), completions=["a", "~" * 99])
+        server.refusal(404, model="other", prompt="?", completion="a")
+        with suppress(httpx.ConnectError, ValueError):
+            for query in list(waiting):
+                result = queries.get(f"http://{address}/api/v1/query", params={"query": query}).json()["data"]["result"]
+                if any(math.isfinite(float(series["value"][1])) for series in result):
+                    waiting.remove(query)
+        return not waiting
+
+    command = [
+        "prometheus",
+        "--config.file=prometheus.yml",
+        "--storage.tsdb.path=data",
+        f"--web.listen-address={address}",
+    ]
+    with (
+        subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as prometheus,
+        httpx.Client(trust_env=False) as queries,
+    ):
+        try:
+            eventually(all_have_data, 60)
+        finally:
+            prometheus.kill()
+            print("without data:", waiting)
+
+
+def test_the_dashboards_mean_is_right_for_negative_scores(tmp_path):
+    """Their sum falls, which `rate` would take for a restart."""
+    panels = json.loads((DOCKER / "grafana/dashboard.json").read_text())["panels"]
+    [mean] = (target["expr"] for panel in panels for target in panel["targets"] if "score_sum" in target["expr"])
+    values = {"sum": "-400-20x10", "count": "200+10x10"}
+    series = [{"series": f'rewardserve_score_{name}{{model="m"}}', "values": each} for name, each in values.items()]
+    check = {"expr": mean.replace("$__rate_interval", "5m"), "eval_time": "10m"}
+    check["exp_samples"] = [{"labels": '{model="m"}', "value": -2}]
+    tests = {"tests": [{"interval": "1m", "input_series": series, "promql_expr_test": [check]}]}
+    (tmp_path / "test.yml").write_text(yaml.dump(tests))
+    done = subprocess.run(["promtool", "test", "rules", tmp_path / "test.yml"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_page_ranks_and_shades_and_keeps_text_as_text(server):
+    answers = ['🙂 <img src=x onerror="document.title=1">\n\nSo <b>4</b>', "five"]
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.goto(server.url)
+        for n, answer in enumerate(answers, start=1):
+            page.get_by_label(f"Completion {n}").fill(answer)
+        for model, shaded in [("prm3", "li p span[class]"), ("orm", "li p span[style]")]:
+            page.get_by_label("Reward").select_option(model)
+            page.get_by_role("button", name="Score").click()
+            expect(page.locator(shaded).first).to_be_visible()
+            reply = server.ask(
+                "/rerank", model=model, prompt=page.locator("#prompt").input_value(), completions=answers
+            )
+            assert page.locator("li p").all_text_contents() == [answers[rank["index"]] for rank in reply["ranking"]]
+            assert f"{reply['ranking'][0]['score']:.3f}" in page.locator("li header").first.text_content()
+            if model == "prm3":
+                assert sorted(page.locator(shaded).all_text_contents()) == sorted([*answers[0].split("\n\n"), "five"])
+        assert page.title() == "rewardserve" and not page.locator("li img, li b").count()

@@ -1,0 +1,152 @@
+"""The GPU path. All but its two kernels runs here on a CPU; the last tests need a GPU."""
+
+from functools import cache
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from pytest import approx
+
+from rewardserve.backends.backbone import Backbone
+from rewardserve.backends.cpu.products import compile_layers
+from rewardserve.backends.cuda import varlen as cuda
+from rewardserve.backends.tree import fold
+from rewardserve.engine.packed import make_store
+from rewardserve.model.arrays import ints
+from tests import tiny
+from tests.backends.test_exactness import COMPLETIONS, PROMPT
+from tests.engine.test_engine import forests
+from tests.plain import Plain
+from tests.servers import serving
+
+UNCAPPED = sorted(set(tiny.PACKED) - {"gemma2"})
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def stand_in(q, k, v, query_edges, key_edges, most_queries, most_keys, *, scale, window_size, top_left=False):
+    """FlashAttention's documented rule: query i sees keys from i + shift - left to i + shift + right."""
+    assert query_edges.dtype == key_edges.dtype == torch.int32 and query_edges[-1] == len(q)
+    outputs, (left, right) = [], window_size
+    k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
+    for (a, b), (c, d) in zip(pairwise(query_edges.tolist()), pairwise(key_edges.tolist()), strict=True):
+        assert b - a <= most_queries and d - c <= most_keys
+        ahead = torch.arange(d - c) - torch.arange(b - a)[:, None] - (0 if top_left else (d - c) - (b - a))
+        hidden = (ahead > right) | ((ahead < -left) & (left >= 0))
+        scores = torch.einsum("qhd,khd->hqk", q[a:b], k[c:d]).mul(scale).masked_fill(hidden, -torch.inf)
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v[c:d]))
+    return torch.cat(outputs)
+
+
+def rerun(forward):
+    """Like a graph, it reads the same input tensors each time, and writes to the same output."""
+    output = forward()
+    return lambda: output.copy_(forward())
+
+
+@pytest.fixture(scope="module")
+def paths(tmp_path_factory):
+    return cache(lambda architecture: tiny.save(tmp_path_factory.mktemp(architecture), architecture))
+
+
+@pytest.fixture(scope="module")
+def graphed(paths):
+    @cache
+    def make(architecture):
+        backbone = Backbone(Plain(paths(architecture)).model)
+        backbone.pack(True)
+        eager = cuda.VarlenForward(backbone, make_store(backbone, 300).fill_(torch.nan), stand_in)
+        sizes = [cuda.Size(8, 24, 3), cuda.Size(24, 60, 5)]
+        return cuda.GraphedForward(eager, rerun, sizes), Plain(paths(architecture)).model.base_model
+
+    return make
+
+
+@pytest.mark.parametrize("architecture", UNCAPPED)
+@given(sequences=forests())
+@settings(max_examples=25)
+@torch.no_grad()
+def test_variable_length_batches_and_their_padding_for_graphs(graphed, architecture, sequences):
+    forward, plain = graphed(architecture)
+    runs, paths = fold([ints(sequence) for sequence in sequences])
+    features = torch.cat([forward(part) for part in (runs[:1], runs[1:3], runs[3:]) if part])
+    for sequence, path in zip(sequences, paths, strict=True):
+        expected = plain(torch.tensor([sequence])).last_hidden_state[0]
+        torch.testing.assert_close(features[path], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("architecture", UNCAPPED)
+@torch.no_grad()
+def test_a_batch_never_reads_a_value_back_to_the_host(paths, architecture):
+    # A meta tensor has no values, so any such read raises.
+    backbone = Backbone(Plain(paths(architecture), dtype=torch.bfloat16).model.to("meta"))
+    backbone.pack(True)
+    forward = cuda.VarlenForward(backbone, make_store(backbone, 20), cuda.flash_kernel())
+    assert forward(fold([ints([5, 6, 7]), ints([5, 6, 8, 9])])[0]).shape == (5, 32)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "gpt2"])
+@torch.inference_mode()
+def test_layers_compile_once_for_all_layers_and_batch_sizes(tmp_path, architecture):
+    graphs = []
+    torch.compiler.reset()
+    layers = {"layer_types": ["full_attention"] * 12} if architecture == "qwen3" else {}
+    path = tiny.save(tmp_path, architecture, num_hidden_layers=12, scale_attn_by_inverse_layer_idx=False, **layers)
+    backbone, plain = Backbone(Plain(path).model), Plain(path).model.base_model
+    backbone.pack(True)
+    compile_layers(backbone, backend=lambda graph, _: graphs.append(graph) or graph)
+    forward, counts = cuda.VarlenForward(backbone, make_store(backbone, 100), stand_in), []
+    for length in (11, 29, 50):
+        ids = np.arange(5, 5 + length)
+        expected = plain(torch.tensor(ids)[None]).last_hidden_state[0]
+        torch.testing.assert_close(forward(fold([ids])[0]), expected, atol=1e-4, rtol=0)
+        counts.append(len(graphs))
+    assert 0 < counts[0] == counts[-1] <= 8
+
+
+@pytest.mark.parametrize(
+    ("kernel", "capture", "chosen"),
+    [
+        (stand_in, rerun, "varlen+graphs"),
+        (stand_in, lambda forward: 1 / 0, "varlen"),
+        (stand_in, lambda forward: forward().clone, "varlen"),
+        (lambda *inputs, **options: stand_in(*inputs, **options, top_left=True), rerun, "blocks"),
+    ],
+    ids=["all is well", "capture fails", "a graph ignores its inputs", "the kernel aligns wrongly"],
+)
+def test_the_check_at_load_passes_over_a_wrong_kernel_and_says_so(paths, monkeypatch, caplog, kernel, capture, chosen):
+    monkeypatch.setattr(cuda, "has_flash_kernel", lambda _: True)
+    monkeypatch.setattr(cuda, "flash_kernel", lambda: kernel)
+    monkeypatch.setattr(cuda, "graph_capture", lambda: capture)
+    with serving(paths("qwen3")) as server:
+        assert server.models()["only"]["attention"] == chosen
+        scores = server.scores(prompt=PROMPT, completions=COMPLETIONS)
+    assert scores == approx([Plain(paths("qwen3")).score(PROMPT, each) for each in COMPLETIONS], abs=1e-4)
+    assert ("is not used" in caplog.text) == (chosen != "varlen+graphs")
+
+
+@needs_gpu
+@pytest.mark.parametrize("architecture", tiny.PACKED)
+def test_on_a_gpu_in_float32(paths, architecture):
+    torch.compiler.reset()
+    with serving(paths(architecture), device="cuda", dtype="float32") as server:
+        assert server.models()["only"]["path"] == "packed"
+        scores = server.scores(prompt=PROMPT, completions=COMPLETIONS)
+    assert scores == approx([Plain(paths(architecture)).score(PROMPT, each) for each in COMPLETIONS], abs=1e-4)
+
+
+@needs_gpu
+@pytest.mark.parametrize("architecture", UNCAPPED)
+def test_on_a_gpu_in_bfloat16(paths, architecture):
+    torch.compiler.reset()
+    path, completions = paths(architecture), [f"The answer is {n}. " * (1 + n % 9) for n in range(200)]
+    exact, half = (
+        np.array([plain.score(PROMPT, each) for each in completions])
+        for plain in (Plain(path), Plain(path, dtype=torch.bfloat16))
+    )
+    with serving(path, device="cuda") as server:
+        assert server.models()["only"]["attention"] == "varlen+graphs"
+        singly = [server.scores(prompt=PROMPT, completion=each)[0] for each in completions[:50]]
+        ours = np.array(singly + server.scores(prompt=PROMPT, completions=completions[50:]))
+    assert np.linalg.norm(ours - exact) <= np.linalg.norm(half - exact)

@@ -1,0 +1,201 @@
+"""The losses by hand, and that how a run is carried out does not change what it learns."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from pytest import approx
+from safetensors.torch import load_file
+from torch.nn import functional
+from transformers import AutoModelForCausalLM
+
+from rewardserve.errors import SetupError
+from rewardtrain import losses
+from rewardtrain.loop import RewardTrainer
+from rewardtrain.objective import Objective
+from tests import tiny
+from tests.plain import Plain
+from tests.servers import free_port, serving
+from tests.training.test_training import ROWS, train, write
+
+UNEVEN = {
+    "bt": [
+        {"prompt": "Q" * n, "completions": ["a", "b c", "d" * n][: 2 + n % 2], "scores": [2, 1, 0][: 2 + n % 2]}
+        for n in range(1, 11)
+    ],
+    "orm": [{"prompt": f"Q{n}", "completion": "~" * n, "label": n % 3 == 0} for n in range(1, 11)],
+    "prm": [{"prompt": f"Q{n}", "completions": ["a"] * n, "labels": [0.25, *[True] * (n - 1)]} for n in range(1, 11)],
+}
+
+
+def softplus(x):
+    return math.log(1 + math.exp(x))
+
+
+def beats(*pairs, size=3):
+    table = torch.zeros(size, size, dtype=torch.bool)
+    table[tuple(zip(*pairs, strict=True))] = True
+    return table
+
+
+def weights(path):
+    return load_file(Path(path) / "model.safetensors")
+
+
+def history(path):
+    return json.loads((Path(path) / "log.json").read_text())
+
+
+def test_ranking_losses_by_hand():
+    rewards, none, order = torch.tensor([4.0, 2.0, 1.0]).log(), torch.zeros(3, 3), beats((0, 1), (0, 2), (1, 2))
+    assert losses.all_pairs(rewards, order, none).item() == approx(-math.log(4 / 6 * 4 / 5 * 2 / 3) / 3)
+    assert losses.plackett_luce(rewards, order, none).item() == approx(-math.log(4 / 7 * 2 / 3))
+    assert losses.plackett_luce(rewards, beats((0, 2), (1, 2)), none).item() == approx(-math.log(4 / 5 * 2 / 3))
+    for loss in (losses.all_pairs, losses.plackett_luce):
+        pair = torch.tensor([2.0, 0.5]), beats((0, 1), size=2), torch.full((2, 2), 0.25)
+        assert loss(*pair).item() == approx(softplus(-1.25))
+    assert losses.centring(torch.tensor([1.0, -3.0])).item() == 5
+
+
+def test_token_and_step_losses_by_hand():
+    assert losses.outcome(torch.tensor([3.0, 3.0]).log(), torch.tensor([1.0, 0.0])).item() == approx(-math.log(3 / 16))
+    soft = losses.cross_entropy(torch.tensor([[1.0, 3.0]]).log(), torch.tensor([[0.2, 0.8]]))
+    assert soft.item() == approx(-0.2 * math.log(0.25) - 0.8 * math.log(0.75))
+
+
+def test_margins_reach_their_own_pairs_and_the_head_is_kept(tmp_path, folders):
+    rows = [
+        {"prompt": "?" * n, "chosen": "a", "rejected": "b", "margin": m} for n, m in enumerate([0.5, None, 2], start=1)
+    ]
+    rows.append({"prompt": "!", "chosen": "a", "rejected": "b", "chosen-rating": 5, "rejected-rating": 1})
+    path = train(tmp_path, "bt", folders["bt"], rows, epochs=1, rating_margin=0.25, center=0.1)
+    scores = [[Plain(folders["bt"]).score(row["prompt"], side) for side in "ab"] for row in rows]
+    terms = [softplus(b - a + m) + 0.1 * (a * a + b * b) / 2 for (a, b), m in zip(scores, [0.5, 0, 2, 1], strict=True)]
+    chosen, rejected = torch.tensor(scores).mean(0).tolist()
+    expected = {"loss": sum(terms) / 4, "chosen": chosen, "rejected": rejected, "margin": chosen - rejected}
+    expected["accuracy"] = sum(a > b for a, b in scores) / 4
+    assert {name: history(path)[0][name] for name in expected} == approx(expected, abs=1e-4)
+
+
+def test_a_zero_head_ties_and_a_tie_is_no_win(tmp_path, folders):
+    first = history(train(tmp_path, "bt", folders["base"], freeze_backbone=True, epochs=0.5))[0]
+    assert (first["accuracy"], first["ties"], first["loss"]) == (0, 1, approx(math.log(2)))
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_joint_language_loss_is_the_models_own_on_the_completion(tmp_path, tied):
+    base = tiny.save(tmp_path / "base", head="causal", tie_word_embeddings=tied)
+    rows = [{"prompt": "?", "completion": "~~", "label": True}]
+    without, joint = (
+        history(train(tmp_path, "orm", base, rows, epochs=1, lm_weight=weight, output=tmp_path / str(weight)))[0][
+            "loss"
+        ]
+        for weight in (0, 0.5)
+    )
+    ids = torch.tensor(Plain(base).encode(Plain(base).chat_text("?", "~~")))
+    logits = AutoModelForCausalLM.from_pretrained(base)(ids[None]).logits[0]
+    assert joint - without == approx(0.5 * functional.cross_entropy(logits[-5:-2], ids[-4:-1]).item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", UNEVEN)
+def test_passes_of_any_size_and_checkpointing_give_one_batchs_gradient(tmp_path, folders, monkeypatch, kind):
+    gradients, log = [], RewardTrainer._clip_grad_norm
+
+    def keep(trainer, model):
+        gradients.append(torch.cat([weight.grad.flatten() for weight in model.parameters()]))
+        return log(trainer, model)
+
+    monkeypatch.setattr(RewardTrainer, "_clip_grad_norm", keep)
+    for tokens in (9999, 1, 70):
+        options = {"pass_tokens": tokens, "gradient_checkpointing": tokens == 70, "output": tmp_path / str(tokens)}
+        train(tmp_path, kind, folders["base"], UNEVEN[kind], epochs=1, batch_size=10, **options)
+    torch.testing.assert_close(gradients[1:], gradients[:1] * 2, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"lora_rank": 2}, {"freeze_backbone": True}], ids=["full", "lora", "frozen"])
+def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, folders, monkeypatch, options):
+    options = options | {"rows": UNEVEN["orm"], "epochs": 3, "batch_size": 4, "save_steps": 2, "pass_tokens": 40}
+    unbroken = Path(train(tmp_path, "orm", folders["base"], output=tmp_path / "unbroken", **options))
+    compute, steps = RewardTrainer.compute_loss, set()
+
+    def interrupt(trainer, *arguments, **keywords):
+        if trainer.state.global_step == 5 and not steps:
+            steps.add(5)
+            raise KeyboardInterrupt
+        steps.update([trainer.state.global_step] if steps else [])
+        return compute(trainer, *arguments, **keywords)
+
+    monkeypatch.setattr(RewardTrainer, "compute_loss", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path, "orm", folders["base"], **options)
+    (tmp_path / "orm.unfinished/checkpoint-6").mkdir()  # One that was never finished.
+    with pytest.raises(SetupError, match="with another lr"):
+        train(tmp_path, "orm", folders["base"], lr=1, **options)
+    resumed = Path(train(tmp_path, "orm", folders["base"], **options))
+    [name] = (file.name for file in unbroken.glob("*.safetensors"))
+    torch.testing.assert_close(load_file(resumed / name), load_file(unbroken / name), atol=0, rtol=0)
+    assert steps == {4, 5, 6, 7, 8} and not (tmp_path / "orm.unfinished").exists()
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp"])
+def test_two_processes_learn_what_one_does(tmp_path, folders, sharded):
+    options = {"epochs": 2, "batch_size": 3, "lr": 1e-3, "validation": 0.3, "save_steps": 2}
+    one = train(tmp_path, "prm", folders["base"], UNEVEN["prm"], **options)
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
+    command += ["--master-port", str(free_port()), "-m", "tests.training.fsdp_on_cpu" if sharded else "rewardtrain"]
+    command += ["prm", "--cpu", *["--fsdp"] * sharded, "--model", folders["base"]]
+    command += ["--data", tmp_path / "prm.jsonl", "--output", (two := tmp_path / "two")]
+    command += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    assert done.returncode == 0, done.stderr
+    torch.testing.assert_close(weights(two), weights(one), atol=1e-4, rtol=0)
+    assert history(two)[-2]["eval_loss"] == approx(history(one)[-2]["eval_loss"], abs=1e-4)
+
+
+def test_lora_is_saved_merged_and_served_as_it_was_trained(tmp_path, folders):
+    held_out = [{"prompt": "Other?", "chosen": "It is four", "rejected": "It is five"}]
+    path = train(
+        tmp_path, "bt", folders["base"], lora_rank=4, validation_data=str(write(tmp_path / "v.jsonl", held_out))
+    )
+    with serving(path) as server:
+        scores = server.scores(prompt="Other?", completions=["It is four", "It is five"])
+    last = history(path)[-2]
+    assert scores == approx([last["eval_chosen"], last["eval_rejected"]], abs=1e-4) and last["eval_margin"] > 1
+    before, after = weights(folders["base"]), weights(path)
+    changed = {name.split(".")[-2] for name in after.keys() & before.keys() if not after[name].equal(before[name])}
+    assert changed == {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")}
+    card = (Path(path) / "README.md").read_text()
+    assert "| accuracy | 1.000 | 1.000 |" in card and str(tmp_path) not in card and (Path(path) / "curves.png").exists()
+
+
+def test_a_frozen_head_can_go_on_as_a_whole_model(tmp_path, folders):
+    head = train(tmp_path, "bt", folders["base"], freeze_backbone=True)
+    whole = train(tmp_path, "bt", head, epochs=1, lr=1e-12, output=tmp_path / "whole")
+    with serving({"head": head, "whole": whole}) as server:
+        before, after = (server.scores(model=name, prompt="?", completion="a") for name in ("head", "whole"))
+    assert after == approx(before, abs=1e-4) and before != [0]
+
+
+def test_flipped_labels_teach_the_opposite_and_bf16_learns(tmp_path, folders, monkeypatch):
+    seen, forward = set(), Objective.forward
+
+    def watch(objective, examples):
+        objective.backbone.body.layers[0].mlp.register_forward_hook(lambda *call: seen.add(call[2].dtype))
+        return forward(objective, examples)
+
+    monkeypatch.setattr(Objective, "forward", watch)
+    rows = ROWS["bt"] * 2
+    last = history(train(tmp_path, "bt", folders["base"], rows, flip_labels=1, bf16=True, validation=0.3, epochs=3))[
+        -3:-1
+    ]
+    assert (last[0]["accuracy"], last[1]["eval_accuracy"], seen) == (1, 0, {torch.bfloat16})
+
+
+def test_a_setting_of_another_kind_is_refused(tmp_path, folders):
+    with pytest.raises(SetupError, match="--margin is for a bt"):
+        train(tmp_path, "orm", folders["base"], margin=1)
