@@ -47,6 +47,8 @@ def measure(workload: Workload, flags: argparse.Namespace) -> Result:
             sequences = [ints(item["token_ids"]) for items in rendered for item in items]
             tokens = sum(map(len, sequences))
             distinct = tokens if workload.kind == "encoder" else sum(len(run.ids) for run in fold(sequences)[0])
+            for item in (item for body in bodies for item in body.get("items", [body])):
+                result.prompts += [repr(item["prompt"])] * len(item.get("completions", [None]))
             result.tokens += tokens
             result.distinct += distinct
             result.limit_seconds += distinct * plain.flop_per_token / peak_flops()

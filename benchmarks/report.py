@@ -1,5 +1,6 @@
 """The table and the chart."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,8 +11,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.load import Timing
 from benchmarks.workloads import Workload
-from rewardserve.rewards.models.readout import Values
-from rewardserve.rewards.quantized import relative_error
+from rewardserve.model.scores import Values, error_within_groups
 
 _COLOURS = {"plain": "#b5b5b5", "vLLM": "#e0a030", "ours": "#1f5fa8", "int8": "#86b8e8"}
 _LABELS = {"plain": "plain loop", "vLLM": "vLLM", "ours": "rewardserve", "int8": "rewardserve, int8"}
@@ -21,6 +21,8 @@ _LABELS = {"plain": "plain loop", "vLLM": "vLLM", "ours": "rewardserve", "int8":
 class Result:
     workload: Workload
     timings: dict[str, Timing] = field(default_factory=dict)
+    prompts: list[str] = field(default_factory=list)
+    """Of each score."""
     tokens: int = 0
     distinct: int = 0
     limit_seconds: float = 0
@@ -36,10 +38,18 @@ class Result:
     def scores(self, name: str) -> Values:
         return np.array([score for reply in self.timings[name].replies for score in reply["scores"]])
 
+    def int8_error(self) -> float:
+        """NaN where no prompt has two completions."""
+        groups = defaultdict(list)
+        for index, prompt in enumerate(self.prompts):
+            groups[prompt].append(index)
+        if "int8" not in self.timings or len(groups) == len(self.prompts):
+            return np.nan
+        return error_within_groups(self.scores("int8"), self.scores("ours"), groups.values())
+
     def cells(self) -> dict[str, str]:
         ours = self.timings["ours"]
         gap = np.abs(self.scores("ours") - self.scores("plain")).max() if "plain" in self.timings else np.nan
-        error = relative_error(self.scores("int8"), self.scores("ours")) if "int8" in self.timings else np.nan
         return {
             "Workload": self.workload.name,
             "Tokens / distinct": f"{self.tokens:,} / {self.distinct:,}",
@@ -51,7 +61,7 @@ class Result:
             "Worst gap": f"{gap:.0e}",
             "int8, s": f"{self.seconds('int8'):.1f}",
             "int8 × vLLM": f"{self.speed('int8', 'vLLM'):.2f}",
-            "int8 error": f"{error:.3f}",
+            "int8 error": f"{self.int8_error():.3f}",
         }
 
 
@@ -69,9 +79,6 @@ def print_report(measurements: Iterable[Result]) -> list[Result]:
             speeds = [result.speed(one, other) for result in results if result.workload.family == family]
             if speeds and not np.isnan(speeds).any():
                 print(f"{family} rows, geometric mean: {one} is {geometric_mean(speeds):.2f} × {other}")
-    if rounded := [each for each in results if each.workload.family == "sequence" and "int8" in each.timings]:
-        scores = (np.concatenate([each.scores(name) for each in rounded]) for name in ("int8", "ours"))
-        print(f"sequence rows, all scores together: int8 error {relative_error(*scores):.3f}")
     return results
 
 

@@ -1,20 +1,29 @@
 """The `rewardserve` command, on a device that refuses one large batch in twenty."""
 
+import multiprocessing
 import random
 from typing import Any
 
-import torch
-
-from rewardserve.backends.backbone import Backbone
 from rewardserve.cli import main
 
-if __name__ == "__main__":
-    run, chance = Backbone.run_packed, random.Random(0)
 
-    def run_or_refuse(self: Backbone, batch: Any) -> torch.Tensor:
-        if len(batch.ids) > 40 and chance.random() < 0.05:
+def refuse_some_batches() -> None:
+    import torch  # Late, so that only the process that runs the model has it.
+
+    from rewardserve.backends.packed import PackedBackend
+
+    start, chance = PackedBackend.start, random.Random(0)
+
+    def start_or_refuse(self: PackedBackend, runs: Any, wide: bool = False) -> Any:
+        if sum(len(run.ids) for run in runs) > 40 and chance.random() < 0.05:
             raise torch.OutOfMemoryError
-        return run(self, batch)
+        return start(self, runs, wide)
 
-    Backbone.run_packed = run_or_refuse  # type: ignore[method-assign]
+    PackedBackend.start = start_or_refuse  # type: ignore[method-assign]
+
+
+# The server's other processes import this module again as they start.
+if multiprocessing.current_process().name == "the engine's process":
+    refuse_some_batches()
+if __name__ == "__main__":
     main()

@@ -14,14 +14,18 @@ from prometheus_client.parser import text_string_to_metric_families
 from rewardserve.api.app import create_app
 from rewardserve.api.server import in_thread
 from rewardserve.config import Config
-from rewardserve.rewards.catalog import Catalog
-from rewardserve.rewards.loading import load_catalog
+from rewardserve.processes.serve import load_here
 
 
 class Client(httpx.Client):
-    def __init__(self, url, catalog=None):
+    def __init__(self, url, host=None):
         super().__init__(base_url=url, timeout=120, trust_env=False, limits=httpx.Limits(max_connections=None))
-        self.url, self.catalog = url, catalog
+        self.url, self.host = url, host
+
+    @property
+    def engine(self):
+        [engine] = self.host.engines.values()
+        return engine
 
     def ask(self, route="/score", **body):
         reply = self.post(route, json=body)
@@ -52,10 +56,12 @@ def configure(rewards, **server):
 @contextmanager
 def serving(rewards, **server):
     config = configure(rewards, **server)
-    catalog = load_catalog(config)
-    with in_thread(create_app(catalog, config.server), config.server) as url, Client(url, catalog) as client:
+    service, coordinator = load_here(config)
+    app = create_app(service, config.server)
+    with in_thread(app, config.server, service.traffic) as url, Client(url, coordinator._engines) as client:
         yield client
-    vars(catalog).update(vars(Catalog()))  # FastAPI keeps every route that it has seen, and so would keep the models.
+    if client.host:
+        client.host.engines.clear()  # FastAPI keeps every route that it has seen, and so would keep the models.
     gc.unfreeze()
     gc.collect()
 

@@ -8,7 +8,8 @@ import pytest
 
 from rewardserve.config import load_config
 from rewardserve.errors import SetupError
-from rewardserve.rewards.loading import load_catalog, read_settings
+from rewardserve.processes.serve import load_here
+from rewardserve.rewards.loading import read_settings
 from tests.servers import serve_command
 
 
@@ -56,7 +57,7 @@ def test_names(tmp_path):
 def test_a_wrong_config_names_its_cause(tmp_path, text, models, words):
     (tmp_path / "rewards.toml").write_text(text)
     with pytest.raises(SetupError, match=words):
-        load_catalog(load_config(tmp_path / "rewards.toml", models, {}))
+        load_here(load_config(tmp_path / "rewards.toml", models, {}))
 
 
 def test_the_command_serves_several_models_with_their_defaults(folders):

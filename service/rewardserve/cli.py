@@ -59,7 +59,7 @@ def _serve(flags: dict[str, Any]) -> None:
     if config.server.replicas:
         from rewardserve.cluster import serve
     else:
-        from rewardserve.api.server import serve
+        from rewardserve.processes.serve import serve
     serve(config)
 
 

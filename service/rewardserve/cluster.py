@@ -1,4 +1,4 @@
-"""Several devices or machines, on Ray Serve. Each replica runs the whole app, behind a front that only forwards."""
+"""Several devices or machines, on Ray Serve. Each replica is a whole server, behind a router that only forwards."""
 
 import asyncio
 import hashlib
@@ -6,27 +6,33 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable
+from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
+import aiohttp
 import orjson
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from prometheus_client.metrics_core import Metric
 from prometheus_client.parser import text_string_to_metric_families
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Message
+from yarl import URL
 
 from rewardserve.api.admission import Admission
-from rewardserve.api.app import create_app
 from rewardserve.api.errors import plain_error_response
 from rewardserve.api.logs import log_as_json
-from rewardserve.api.server import check_exposure
+from rewardserve.api.metrics import exposition
+from rewardserve.api.server import allow_many_connections, check_exposure
+from rewardserve.api.traffic import Traffic
 from rewardserve.config import Config, ServerOptions, load_config
 from rewardserve.errors import Overloaded, RewardserveError, SetupError, Unauthorized
-from rewardserve.rewards.loading import load_catalog, read_settings
+from rewardserve.processes.private import child_server, with_options
+from rewardserve.processes.serve import count_fronts
+from rewardserve.rewards.loading import read_settings
 
 if not find_spec("ray"):
     raise SetupError('--replicas needs the ray extra: in a clone, pip install ".[ray]"')
@@ -43,6 +49,10 @@ log = logging.getLogger(__name__)
 _UNLIMITED = 1_000_000
 _BY_HASH = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _FORWARDED = ("method", "path", "query_string", "headers")
+_FORWARDED_HEADERS = ("authorization", "content-type", "sec-fetch-site", "x-request-id")
+_OF_ONE_HOP = ("connection", "date", "server")
+# Ray itself passes on fewer calls than these can answer.
+_MOST_FRONTS = 2
 _PROMPT_FIELDS = ("items", "prompt", "prompts", "query", "messages", "input", "text", "input_ids")
 _OPENING = 2000
 
@@ -57,33 +67,46 @@ class Replica:
     async def __init__(self, config: Config, folder: Path) -> None:  # type: ignore[misc]
         if folder.is_dir():  # Relative paths then mean what they meant to whoever deployed it.
             os.chdir(folder)
-        log_as_json(config.server.log_level)
-        self._catalog = await asyncio.to_thread(load_catalog, config)
-        self._app = create_app(self._catalog, config.server)
-        self._watch = asyncio.create_task(self._catalog.watch(config.server.stuck_seconds))
+        if config.server.fronts is None:
+            config = with_options(config, fronts=min(count_fronts(config.server), _MOST_FRONTS))
+        self._server = ExitStack()
+        self._url = await asyncio.to_thread(self._server.enter_context, child_server(config))
+        allow_many_connections()
+        connections, no_limit = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
+        self._session = aiohttp.ClientSession(
+            connector=connections, timeout=no_limit, skip_auto_headers=["content-type"]
+        )
 
     async def __call__(self, request: dict[str, Any], body: bytes) -> Answer:
-        unread, sent = [{"type": "http.request", "body": body}], []
+        """A caller that leaves cancels this call, which closes its connection."""
+        url = URL(f"{self._url}{quote(request['path'])}?{request['query_string'].decode('latin-1')}", encoded=True)
+        given = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in request["headers"]]
+        headers = [(name, value) for name, value in given if name in _FORWARDED_HEADERS]
+        try:
+            async with self._session.request(
+                request["method"], url, headers=headers, data=body, allow_redirects=False
+            ) as reply:
+                status, content, replied = reply.status, await reply.read(), dict(reply.headers)
+        except aiohttp.ClientError:
+            refusal = plain_error_response(Overloaded("a process of the replica has died"))
+            status, content, replied = refusal.status_code, bytes(refusal.body), dict(refusal.headers)
+        kept = {name.lower(): value for name, value in replied.items() if name.lower() not in _OF_ONE_HOP}
+        return Answer(status, kept | {"x-replica": ray_serve.get_replica_context().replica_id.unique_id}, content)
 
-        async def receive() -> Message:  # A caller that leaves cancels this call.
-            return unread.pop() if unread else await asyncio.Future()
+    async def check_health(self) -> None:
+        async with self._session.get(f"{self._url}/health") as reply:
+            reply.raise_for_status()
 
-        async def send(message: Message) -> None:
-            sent.append(message)
-
-        await self._app({"type": "http", **request}, receive, send)
-        headers = {name.decode(): value.decode() for name, value in sent[0]["headers"]}
-        headers["x-replica"] = ray_serve.get_replica_context().replica_id.unique_id
-        return Answer(sent[0]["status"], headers, b"".join(message["body"] for message in sent[1:]))
-
-    def check_health(self) -> None:
-        if self._catalog.dead:
-            raise Overloaded("a model's worker has died, or is stuck")
+    async def __del__(self) -> None:
+        """Ray calls it once the replica's requests are answered."""
+        if hasattr(self, "_session"):
+            await self._session.close()
+            self._server.close()
 
 
-class Front:
+class Router:
     def __init__(self, replicas: Any, options: ServerOptions) -> None:
-        self._replicas, self._admission = replicas, Admission(options)
+        self._replicas, self._admission = replicas, Admission(options, Traffic.new())
 
     async def __call__(self, http: Request) -> Response:
         try:
@@ -107,7 +130,7 @@ class Front:
         request = {name: http.scope[name] for name in _FORWARDED}
         if request["path"] == "/metrics":
             answers = await self._replicas.broadcast("__call__", request, b"").results_async(return_exceptions=True)
-            merged = generate_latest(_AllReplicas([each for each in answers if isinstance(each, Answer)]))
+            merged = exposition(_merged([each for each in answers if isinstance(each, Answer) and each.status == 200]))
             return Answer(200, {"content-type": CONTENT_TYPE_LATEST}, merged)
         if request["path"].endswith("/reload"):
             answers = await self._replicas.broadcast("__call__", request, b"").results_async()
@@ -118,20 +141,15 @@ class Front:
         return answer
 
 
-class _AllReplicas:
-    """Their metrics as one collector, each series with its replica's id as a label."""
-
-    def __init__(self, answers: list[Answer]) -> None:
-        self._answers = answers
-
-    def collect(self) -> Iterator[Metric]:
-        merged: dict[str, Metric] = {}
-        for answer in self._answers:
-            for family in text_string_to_metric_families(answer.body.decode()):
-                into = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
-                for sample in family.samples:
-                    into.add_sample(sample.name, sample.labels | {"replica": answer.headers["x-replica"]}, sample.value)
-        return iter(merged.values())
+def _merged(answers: list[Answer]) -> Iterable[Metric]:
+    """The replicas' metrics, each series with its replica's id as a label."""
+    merged: dict[str, Metric] = {}
+    for answer in answers:
+        for family in text_string_to_metric_families(answer.body.decode()):
+            into = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+            for sample in family.samples:
+                into.add_sample(sample.name, sample.labels | {"replica": answer.headers["x-replica"]}, sample.value)
+    return merged.values()
 
 
 def _prompt_key(body: bytes) -> str | None:
@@ -179,15 +197,15 @@ def _application(config: Config) -> Any:
         ray_actor_options={"num_cpus": options.replica_cpus, "num_gpus": options.replica_gpus if on_gpu else 0},
         logging_config={"enable_access_log": False},
     )
-    front = ray_serve.deployment(
-        Front,
+    router = ray_serve.deployment(
+        Router,
         num_replicas=least,
         max_ongoing_requests=_UNLIMITED,
         graceful_shutdown_timeout_s=600,
         ray_actor_options={"num_cpus": 0},
         logging_config={"enable_access_log": False},
     )
-    return front.bind(replicas.bind(config, Path.cwd()), options)
+    return router.bind(replicas.bind(config, Path.cwd()), options)
 
 
 def serve(config: Config) -> None:

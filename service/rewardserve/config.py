@@ -117,13 +117,13 @@ class EngineOptions(Strict):
     device: str = "auto"
     """auto, cpu, cuda, cuda:N, or spread for a model that is too large for one GPU."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """The backbone's precision. auto is bfloat16 on a GPU that has it, else float32."""
+    """The products' precision. auto is float32 on a CPU, and on a GPU float16 where it is safe, else bfloat16."""
     quantize: Literal["int8"] | None = None
     """Trade exactness for speed, on a CPU. The error is measured at start and shown in /models."""
     batch_tokens: int | None = Field(None, gt=0)
     """The most distinct tokens in a batch. Default: by the device and its memory."""
     cache_mb: int | None = Field(None, ge=0)
-    """Each backbone's prefix cache, in MiB. Default: by the size of its weights."""
+    """Each backbone's prefix cache, in MiB. Default: by the device's memory, or on a CPU by the weights' size."""
     max_memory_mb: int | None = Field(None, gt=0)
     """The device memory for all weights, batches and caches. Default: the weights and half of the rest."""
     queue_tokens: int = Field(2**25, gt=0)
@@ -141,6 +141,8 @@ class ServerOptions(EngineOptions):
     """Listen beyond loopback with no API key, for clients that cannot send one."""
     policy_tokenizer: str | None = None
     """The policy's folder or Hugging Face id, to read the text that OpenRLHF and slime send."""
+    fronts: int | None = Field(None, ge=0, le=256)
+    """Processes for HTTP and rendering, beside the engine's own. 0 keeps all in one. Default: by device and cores."""
     stuck_seconds: float = Field(300, gt=0)
     """A batch that takes longer marks the worker as stuck."""
     log_level: Literal["debug", "info", "warning"] = "info"

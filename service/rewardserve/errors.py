@@ -1,6 +1,7 @@
 """Every error that is raised on purpose. Each message names the cause."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Self
 
 
@@ -94,3 +95,12 @@ def describe(problems: Iterable[Mapping[str, Any]], under: str = "", most: int =
         message = "unknown field" if unknown else problem["msg"].removeprefix("Value error, ")
         lines.append(f"{field}: {message}" if field else message)
     return "; ".join(lines)
+
+
+@contextmanager
+def about_reward(name: str) -> Iterator[None]:
+    """Says which table of the config a SetupError comes from."""
+    try:
+        yield
+    except SetupError as error:
+        raise SetupError(f"rewards.{name}: {error}") from None

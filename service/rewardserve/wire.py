@@ -112,10 +112,12 @@ class RenderReply(TypedDict):
 
 
 class Quantization(TypedDict):
-    """`error` is the RMS change in the probes' scores, as a share of their standard deviation."""
+    """The change in the probes' scores, as a share of their spread within groups. `error` is the larger of the two."""
 
     type: Literal["int8"]
     error: float
+    short: float
+    long: float
     bound: float
 
 
@@ -138,7 +140,9 @@ class ModelInfo(TypedDict):
     moments: NotRequired[tuple[float, float]]
     regression: NotRequired[bool]
     path: NotRequired[Literal["packed", "padded", "single"]]
-    attention: NotRequired[Literal["blocks", "varlen", "varlen+graphs"]]
+    attention: NotRequired[Literal["blocks", "varlen", "varlen+graphs", "triton", "triton+graphs"]]
+    fused: NotRequired[bool]
+    batch_invariant: NotRequired[bool]
     quantization: NotRequired[Quantization]
     device: NotRequired[str]
     dtype: NotRequired[str]

@@ -15,8 +15,8 @@ from starlette.applications import Starlette
 from starlette.routing import Route
 
 from rewardserve import client
-from rewardserve.api.gate import Traffic
 from rewardserve.api.server import check_exposure, in_thread
+from rewardserve.api.traffic import Traffic
 from rewardserve.config import ServerOptions
 from rewardserve.errors import SetupError
 from tests import tiny
@@ -37,7 +37,7 @@ def test_a_swap_renews_what_is_built_on_the_weights_and_frees_the_old_ones(tmp_p
         "sum": {"type": "sum", "weights": {"my/rm": 2, "long": 1}},
     }
     with serving(rewards) as server, ThreadPoolExecutor(2) as callers:
-        before, engine = server.models(), weakref.ref(server.catalog.engines["my/rm"])
+        before, engine = server.models(), weakref.ref(server.engine)
         new = Plain(tiny.save(tmp_path, seed=1)).score("?", "a")
         with model_held(monkeypatch):
             under_way = callers.submit(server.ask, model="sum", **BODY)
@@ -114,18 +114,17 @@ def test_the_key_guards_all_but_probes_and_the_log_holds_no_text(folders):
 
 
 @pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecatedSince20")  # From importing Ray.
-def test_the_clusters_front_reads_no_body_without_the_key():
-    from rewardserve.cluster import Front
+def test_the_clusters_router_reads_no_body_without_the_key():
+    from rewardserve.cluster import Router
 
     class Replicas:
         async def remote(self, request, body):
             bodies.append(body)
             return 401, {}, b""
 
-    bodies, front = [], Front(Replicas(), ServerOptions(api_key="k", max_body_mb=1))
-    app = Starlette(routes=[Route("/score", front.__call__, methods=["POST"])])
-    app.state.traffic = Traffic()
-    with in_thread(app, ServerOptions(port=0)) as url, Client(url) as caller:
+    bodies, router = [], Router(Replicas(), ServerOptions(api_key="k", max_body_mb=1))
+    app = Starlette(routes=[Route("/score", router.__call__, methods=["POST"])])
+    with in_thread(app, ServerOptions(port=0), Traffic.new()) as url, Client(url) as caller:
         assert caller.post("/score", content=b"unread").status_code == 401
         caller.post("/score", content=b"read", headers=(key := {"Authorization": "Bearer k"}))
         assert caller.post("/score", content=bytes(2**20 + 1), headers=key).status_code == 413

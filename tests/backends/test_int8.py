@@ -6,7 +6,7 @@ import torch
 
 from rewardserve.backends.cpu import int8, onednn
 from rewardserve.errors import SetupError
-from rewardserve.rewards.loading import load_catalog
+from rewardserve.processes.serve import load_here
 from tests import tiny
 from tests.plain import Plain
 from tests.servers import configure, serving
@@ -34,12 +34,12 @@ def test_an_error_above_the_bound_stops_the_start(folders, monkeypatch):
     peaks = int8._peaks
     monkeypatch.setattr(int8, "_peaks", lambda rows: 40 * peaks(rows))  # Leaves about three bits.
     with pytest.raises(SetupError, match=r"int8 moves its scores by .* the bound is 0\.1"):
-        load_catalog(configure(folders["bt"], quantize="int8"))
+        load_here(configure(folders["bt"], quantize="int8"))
 
 
 def test_it_is_refused_where_it_cannot_run(folders):
     with pytest.raises(SetupError, match="--dtype float32"):
-        load_catalog(configure(folders["bt"], quantize="int8", dtype="bfloat16"))
+        load_here(configure(folders["bt"], quantize="int8", dtype="bfloat16"))
 
 
 @pytest.mark.parametrize("shape", [(5, 7), (96, 576), (64, 1536)])

@@ -19,10 +19,9 @@ from rewardserve.engine.packed import PackedRunner
 from rewardserve.errors import SetupError
 from rewardserve.model.arrays import ints
 from rewardserve.model.rendered import Rendered
-from rewardserve.rewards.loading import load_catalog
 from tests import tiny
 from tests.plain import Plain
-from tests.servers import configure
+from tests.servers import serving
 
 LONGEST = 24
 
@@ -66,12 +65,13 @@ def engines(tmp_path_factory):
     @cache
     def load(architecture):
         path = tiny.save(tmp_path_factory.mktemp(architecture), architecture)
-        [engine] = load_catalog(configure(path)).engines.values()
-        return engine.runner, Plain(path).model
+        with serving(path) as server:
+            return server.engine.runner, Plain(path).model
 
     def make(architecture="llama", batch=16, keep=1000, slots=1000, context=1000, overlaps=False):
         loaded, model = load(architecture)
-        runner = PackedRunner(loaded.forward, loaded.heads, Budgets(batch, context, keep, slots), overlaps)
+        runner = PackedRunner(loaded.backend, Budgets(batch, context, keep, slots), width=1)
+        runner.overlaps = overlaps
         worker = ByHand()
 
         @torch.no_grad()

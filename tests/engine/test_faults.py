@@ -7,13 +7,14 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import numpy as np
 import psutil
 import pytest
 import torch
 from pytest import approx
 from safetensors.torch import load_file, save_file
 
-from rewardserve.backends.backbone import Backbone
+from rewardserve.backends.packed import PackedBackend
 from tests import tiny
 from tests.plain import Plain
 from tests.servers import eventually, metric, serve_command, serving
@@ -21,13 +22,15 @@ from tests.servers import eventually, metric, serve_command, serving
 JSON = {"Content-Type": "application/json"}
 
 
-def engine_of(server):
-    return server.catalog.engines["only"]
-
-
 def before_each_pass(monkeypatch, action):
-    run = Backbone.run_packed
-    monkeypatch.setattr(Backbone, "run_packed", lambda self, batch: action(batch) or run(self, batch))
+    """`action` gets the pass's ids."""
+    start = PackedBackend.start
+
+    def watched(self, runs, wide=False):
+        action(np.concatenate([run.ids for run in runs]))
+        return start(self, runs, wide)
+
+    monkeypatch.setattr(PackedBackend, "start", watched)
 
 
 @contextmanager
@@ -49,7 +52,7 @@ def test_a_nan_fails_its_own_item_and_poisons_nothing(tmp_path, architecture, ov
     next(weight for name, weight in weights.items() if "embed" in name)[plain.encode("~")] = torch.nan
     save_file(weights, tmp_path / "model.safetensors")
     with serving(tmp_path, batch_tokens=32) as server:
-        engine_of(server).runner.overlaps = overlaps
+        server.engine.runner.overlaps = overlaps
         for _ in range(2):
             scores = server.scores(prompt="?", completions=completions, on_error="null")
             assert scores == approx([None, *expected], abs=1e-4)
@@ -60,8 +63,8 @@ def test_a_nan_fails_its_own_item_and_poisons_nothing(tmp_path, architecture, ov
 def test_out_of_memory_splits_the_batch_and_at_worst_fails_one_request(folders, monkeypatch):
     room = 10
 
-    def allocate(batch):
-        if len(batch.ids) > room:
+    def allocate(ids):
+        if len(ids) > room:
             raise torch.OutOfMemoryError
 
     completions = [f"{n} four" * 9 for n in range(4)]
@@ -80,17 +83,17 @@ def test_a_crash_on_one_input_spares_the_rest_of_its_batch(folders, monkeypatch)
     plain = Plain(folders["bt"])
     [fatal] = plain.encode("~")
     with serving(folders["bt"]) as server, ThreadPoolExecutor(4) as callers:
-        before_each_pass(monkeypatch, lambda batch: fatal in batch.ids and 1 / 0)
+        before_each_pass(monkeypatch, lambda ids: fatal in ids and 1 / 0)
         with model_held(monkeypatch):
             calls = [callers.submit(server.post, "/score", json={"prompt": "?", "completion": x}) for x in "ab~c"]
-            eventually(lambda: len(engine_of(server)._jobs) == 4)
+            eventually(lambda: len(server.engine._jobs) == 4)
         assert [call.result().status_code for call in calls] == [200, 200, 500, 200]
         assert calls[3].result().json()["scores"] == approx([plain.score("?", "c")], abs=1e-4)
 
 
 def test_a_dead_worker_fails_its_callers_and_the_health_check(folders, monkeypatch):
     with serving(folders["bt"]) as server:
-        monkeypatch.setattr(engine_of(server).runner, "batch", lambda _: 1 / 0)
+        monkeypatch.setattr(server.engine.runner, "batch", lambda _: 1 / 0)
         for _ in range(2):
             assert "died" in server.refusal(503, prompt="?", completion="a")["message"]
         assert server.get("/health").status_code == server.get("/ready").status_code == 503
@@ -101,7 +104,7 @@ def test_a_full_queue_gives_503_and_a_busy_model_does_not_block_the_loop(folders
     with serving(folders["bt"], queue_tokens=100) as server, ThreadPoolExecutor(1) as caller:
         with model_held(monkeypatch):
             first = caller.submit(server.scores, **body)
-            eventually(lambda: engine_of(server).queued_tokens)
+            eventually(lambda: server.engine.queued_tokens)
             refused = server.post("/score", json=body)
             assert (refused.status_code, refused.headers["Retry-After"]) == (503, "1")
             assert server.get("/health").status_code == 200
@@ -116,7 +119,7 @@ def test_bodies_are_bounded_alone_and_together(folders, monkeypatch):
         assert server.post("/score", content=(b" " * 2**16 for _ in range(17)), headers=JSON).status_code == 413
         with model_held(monkeypatch):
             first = caller.submit(server.scores, **body)
-            eventually(lambda: engine_of(server).queued_tokens)
+            eventually(lambda: server.engine.queued_tokens)
             assert server.refusal(503, **body)["type"] == "overloaded"
         assert first.result() == server.scores(**body)
 
@@ -125,7 +128,7 @@ def test_work_for_a_caller_that_left_is_dropped(folders, monkeypatch):
     body = json.dumps({"prompt": "?", "completions": [f"{n} four" * 9 for n in range(200)]})
     head = f"POST /score HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
     with serving(folders["bt"], batch_tokens=64) as server:
-        engine, batches = engine_of(server), []
+        engine, batches = server.engine, []
         engine.on_batch = lambda tokens, _: batches.append(tokens)
         with model_held(monkeypatch):
             with socket.create_connection(("127.0.0.1", server.base_url.port)) as connection:

@@ -12,7 +12,7 @@ from rewardserve.backends import backbone
 from rewardserve.backends.cpu import onednn
 from rewardserve.errors import SetupError
 from rewardserve.model.device import choose_device, choose_dtype
-from rewardserve.rewards.loading import load_catalog
+from rewardserve.processes.serve import load_here
 from tests import tiny
 from tests.plain import Plain
 from tests.servers import configure, serving
@@ -20,7 +20,7 @@ from tests.servers import configure, serving
 
 def refusal(path, **reward):
     with pytest.raises(SetupError) as caught:
-        load_catalog(configure({"only": {"path": str(path), **reward}}))
+        load_here(configure({"only": {"path": str(path), **reward}}))
     return str(caught.value)
 
 

@@ -170,7 +170,7 @@ def test_local_judges_read_next_token_logits_on_one_packed_backbone(tmp_path):
 
     rewards = {kind: {"type": kind, "path": path, "template": "{completion}"} for kind in ("verifier", "rubric")}
     with serving(rewards | {"pairwise": {"type": "pairwise", "path": path, "template": "{a}{b}"}}) as server:
-        assert [engine.runner.describe()["path"] for engine in server.catalog.engines.values()] == ["packed"]
+        assert [engine.runner.describe()["path"] for engine in server.host.engines.values()] == ["packed"]
         for answer in ("4", "the fox", "zzz zzz"):
             start = f"<completion>\n{answer}\n</completion>\n\nReply with only "
             yes = logits(start + "Yes or No.", ["Yes", "No"]).softmax(-1)[0].item()

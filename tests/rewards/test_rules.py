@@ -134,7 +134,7 @@ def test_the_users_own_function(rules):
 
 def test_a_server_of_rules_does_not_import_torch():
     script = (
-        "import sys; from rewardserve.api.server import private_server; from rewardserve.config import Config\n"
+        "import sys; from rewardserve.processes.private import private_server; from rewardserve.config import Config\n"
         "with private_server(Config(rewards={'m': {'type': 'math'}})) as client:\n"
         "    sys.exit(client.score('?', '4', reference=4).scores != [1] or 'torch' in sys.modules)"
     )

@@ -20,7 +20,7 @@ from rewardserve.model.files import Folder
 from rewardserve.model.formats.stock import make_spec
 from rewardserve.model.rendered import Rendered
 from rewardserve.model.rendering.renderer import Renderer
-from rewardserve.rewards.loading import load_catalog
+from rewardserve.processes.serve import load_here
 from rewardtrain import run
 from rewardtrain.data import read_rows
 from rewardtrain.examples import ExampleMaker
@@ -115,7 +115,7 @@ def test_frozen_heads_are_small_share_their_backbone_and_know_it(tmp_path, folde
     assert [file.name for file in (tmp_path / "bt").glob("*.safetensors")] == ["head.safetensors"]
     with serving(paths) as server:
         check_learnt(server)
-        assert len(server.catalog.engines) == 1
+        assert len(server.host.engines) == 1
         assert len({model["fingerprint"] for model in server.models().values()}) == 3
         assert "say which reward" in server.refusal(422, prompt="?", completion="a")["message"]
         [score] = server.scores(model="bt", prompt="?", completion="a")
@@ -126,14 +126,14 @@ def test_frozen_heads_are_small_share_their_backbone_and_know_it(tmp_path, folde
 
     moved = base.rename(tmp_path / "moved")
     with pytest.raises(SetupError, match="set this reward's `backbone`"):
-        load_catalog(configure(paths))
+        load_here(configure(paths))
     with serving({"bt": {"path": paths["bt"], "backbone": str(moved)}}) as server:
         assert server.scores(prompt="?", completion="a") == approx([score], abs=1e-4)
     tiny.save(base, head="causal", seed=1)
     with pytest.raises(SetupError, match="has other weights"):
-        load_catalog(configure(paths))
+        load_here(configure(paths))
     with pytest.raises(SetupError, match="was trained with step_marker"):
-        load_catalog(configure({"prm": {"path": paths["prm"], "step_marker": "!"}}))
+        load_here(configure({"prm": {"path": paths["prm"], "step_marker": "!"}}))
 
 
 @pytest.mark.parametrize("architecture", tiny.PACKED)

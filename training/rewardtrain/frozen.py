@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from rewardserve.backends.budgets import spare_memory
+from rewardserve.backends.budgets import Footprint, plan_budgets, spare_memory
+from rewardserve.backends.choice import Weights
 from rewardserve.config import EngineOptions
-from rewardserve.engine.startup import Launcher, model_thread
+from rewardserve.engine.startup import model_thread, start_engine
 from rewardserve.errors import ItemError, SetupError
 from rewardserve.model.heads import Heads
 from rewardserve.model.rendered import Rendered
@@ -21,19 +22,21 @@ _ITEMS_AT_ONCE = 128
 class StoredFeatures(nn.Module):
     """Stands in for the backbone. Features lie in a temporary file, since an orm's can outgrow memory."""
 
-    def __init__(self, launcher: Launcher, items: Sequence[Rendered]) -> None:
+    def __init__(self, weights: Weights, items: Sequence[Rendered]) -> None:
         super().__init__()
-        self._device, width = launcher.backbone.device, launcher.backbone.config.hidden_size
+        self._device, width = weights.backbone.device, weights.backbone.config.hidden_size
         longest = max(len(item.ids) for item in items)
         options = EngineOptions(queue_tokens=_ITEMS_AT_ONCE * longest)
-        spare = spare_memory(options, self._device, launcher.needs.weights)
+        needs = Footprint.of(weights.backbone)
+        spare = spare_memory(options, self._device, needs.weights)
+        budgets = plan_budgets(options, self._device.type, needs, spare, longest)
+        if budgets.slots < longest:
+            raise SetupError(f"there is memory for rows of {budgets.slots} tokens; set --max-length")
         items = sorted(items, key=lambda item: item.ids.tobytes())  # Neighbours share the longest prefixes.
         ends = np.cumsum([len(item.positions) for item in items])
         with tempfile.TemporaryFile() as file, model_thread() as worker:
-            heads = Heads([(nn.Identity(), width)])
-            engine = worker.submit(launcher.start, heads, options, spare, longest, worker).result()
-            if (slots := engine.runner.budgets.slots) < longest:
-                raise SetupError(f"there is memory for rows of {slots} tokens; set --max-length")
+            heads = Heads([(nn.Identity(), width)], self._device)
+            engine = worker.submit(start_engine, weights, heads, budgets, worker, options.queue_tokens).result()
             for start in tqdm(range(0, len(items), _ITEMS_AT_ONCE), "backbone", disable=None):
                 for features in engine.submit(items[start : start + _ITEMS_AT_ONCE]).result().items:
                     if isinstance(features, ItemError):

@@ -9,13 +9,13 @@ from torch import nn
 from transformers import AutoModel
 
 from rewardserve.backends.backbone import Backbone
+from rewardserve.backends.check import ParityCheck
+from rewardserve.backends.choice import Weights
 from rewardserve.backends.cpu import onednn
-from rewardserve.backends.parity import ParityCheck
-from rewardserve.engine.startup import Launcher
+from rewardserve.config import EngineOptions
 from rewardserve.errors import SetupError
 from rewardserve.model.checkpoint import classifier_class, load_model, unmapped
 from rewardserve.model.classifiers import linear_head
-from rewardserve.model.device import choose_dtype
 from rewardserve.model.files import Folder
 from rewardserve.model.formats import native
 from rewardserve.model.heads import saved
@@ -77,15 +77,15 @@ def frozen_head(start: Start, settings: Settings, device: torch.device, examples
     base, spec = start.folder, start.spec
     if type(base) is not Folder:
         raise SetupError(f"{base.source} is no stock model, so a head cannot name it as its backbone")
-    dtype = choose_dtype("auto", device)
-    model = load_model(base, start.earlier.model_class if start.earlier else AutoModel, device, dtype)
+    weights = Weights(base, start.earlier.model_class if start.earlier else AutoModel, device, EngineOptions())
+    model = weights.model
+    assert model is not None
     # A bias cancels in a pair's difference, and transformers' sequence classifiers have none.
     head = nn.Linear(model.config.get_text_config().hidden_size, spec.outputs, bias=spec.kind != "bt", device=device)
     for weight in head.parameters():
         nn.init.zeros_(weight)
     start.keep_head(model, head)
-    launcher = Launcher(base, Backbone(model), lambda: Backbone(load_model(base, AutoModel, device, dtype)))
-    features = StoredFeatures(launcher, [item for example in examples for item in example.items])
+    features = StoredFeatures(weights, [item for example in examples for item in example.items])
     return Trainee(
         Objective(features, head, spec, settings), lambda output: native.write_head(output, spec, head, base)
     )

@@ -1,20 +1,17 @@
 """The app, and our own routes. Each is a thin translation onto `Service`."""
 
-import asyncio
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from importlib.resources import files
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import HTMLResponse
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 
 from rewardserve import __version__, wire
 from rewardserve.api import compat, replies, requests
 from rewardserve.api.errors import documented, handle_errors
-from rewardserve.api.gate import Gate, Traffic, while_connected
+from rewardserve.api.gate import Gate, while_connected
 from rewardserve.api.replies import respond
 from rewardserve.api.service import Service
 from rewardserve.config import ServerOptions
@@ -23,41 +20,32 @@ from rewardserve.errors import InvalidRequest, Overloaded
 from rewardserve.model.arrays import sigmoid
 from rewardserve.plugins import load_plugin, plugin_names
 from rewardserve.rewards import scoring
-from rewardserve.rewards.catalog import Catalog
 
 log = logging.getLogger(__name__)
 
 _UNWELL: dict[int | str, dict[str, Any]] = {503: {"model": wire.ErrorReply, "description": "The message says why not."}}
 
 
-def create_app(catalog: Catalog, options: ServerOptions) -> FastAPI:
-    @asynccontextmanager
-    async def watched(_: FastAPI) -> AsyncIterator[None]:
-        watch = asyncio.create_task(catalog.watch(options.stuck_seconds))
-        yield
-        watch.cancel()
-
+def create_app(service: Service, options: ServerOptions) -> FastAPI:
     app = FastAPI(
         title="rewardserve",
         version=__version__,
         summary="Scores language-model outputs with reward models.",
         generate_unique_id_function=lambda route: route.name,
-        lifespan=watched,
     )
-    service, traffic = Service(catalog, options), Traffic()
-    app.state.traffic, app.state.error_shapes = traffic, {}
-    app.add_middleware(Gate, options=options, metrics=service.metrics, traffic=traffic)
+    app.state.error_shapes = {}
+    app.add_middleware(Gate, options=options, metrics=service.metrics, traffic=service.traffic, catalog=service.catalog)
     handle_errors(app)
     _add_scoring(app, service)
     for name in plugin_names(compat.__name__):
         load_plugin(compat.__name__, name).add_routes(app, service)
-    _add_operations(app, service, traffic)
+    _add_operations(app, service)
     return app
 
 
 def _add_scoring(app: FastAPI, service: Service) -> None:
     async def scored(http: Request, body: requests.Request, samples: list[Sample]) -> wire.ScoreReply:
-        reward = service.find(body.model, body.fingerprint)
+        reward = service.find(http, body.model, body.fingerprint)
         return replies.score_reply(await service.score(http, reward, samples, body))
 
     @app.post("/score", response_model=wire.ScoreReply, responses=documented())
@@ -86,7 +74,7 @@ def _add_scoring(app: FastAPI, service: Service) -> None:
     @app.post("/render", response_model=wire.RenderReply, responses=documented())
     async def render(body: requests.ScoreRequest, http: Request) -> Response:
         """Show the exact text, token ids and positions that `/score` would score."""
-        reward = service.find(body.model, body.fingerprint)
+        reward = service.find(http, body.model, body.fingerprint)
         if not hasattr(reward, "render"):
             raise InvalidRequest(f"{reward.name} is a {reward.kind}, and only a reward model renders")
         items = await while_connected(http, reward.render(body.samples(), scoring.with_defaults(reward, body)))
@@ -94,7 +82,7 @@ def _add_scoring(app: FastAPI, service: Service) -> None:
         return respond(wire.RenderReply(model=reward.name, kind=reward.kind, items=shown))
 
 
-def _add_operations(app: FastAPI, service: Service, traffic: Traffic) -> None:
+def _add_operations(app: FastAPI, service: Service) -> None:
     catalog = service.catalog
     page = files(__package__).joinpath("page.html").read_text("utf-8")
 
@@ -109,27 +97,28 @@ def _add_operations(app: FastAPI, service: Service, traffic: Traffic) -> None:
     @app.post("/models/{name:path}/reload", response_model=wire.ModelsReply, responses=documented())
     async def reload(name: str) -> Response:
         """Load a reward's configured path anew, check it, and switch to it. Lists every reward that this renews."""
-        renewed = await catalog.reload(name, switched=service.metrics.follow_engines)
+        renewed = await service.reload(catalog.find(name).name)
         log.info("reloaded", extra={"fields": {each: catalog.rewards[each].fingerprint for each in renewed}})
         return described(renewed)
 
     @app.get("/health", responses=_UNWELL)
     async def health() -> wire.Status:
         """200 unless a model's worker is dead or stuck. The port opens only once all models are loaded."""
-        if catalog.dead:
-            raise Overloaded(f"the worker of {', '.join(catalog.dead)} has died, or is stuck")
+        dead = [name for name, status in (await catalog.backbones()).items() if not status.alive]
+        if dead:
+            raise Overloaded(f"the worker of {', '.join(dead)} has died, or is stuck")
         return wire.Status(status="ok")
 
     @app.get("/ready", responses=_UNWELL)
     async def ready() -> wire.Status:
         """As `/health`, and 503 from the moment that the server is told to stop."""
-        traffic.check_open()
+        service.traffic.check_open()
         return await health()
 
     @app.get("/metrics", name="metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     async def scrape() -> Response:
         """Metrics in Prometheus's text format."""
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(service.metrics.as_text(await catalog.backbones()), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/", include_in_schema=False)
     async def playground() -> Response:

@@ -6,7 +6,6 @@ import re
 import secrets
 import time
 from collections.abc import Awaitable
-from dataclasses import dataclass
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -16,8 +15,10 @@ from rewardserve.api.admission import OPEN_PATHS, Admission
 from rewardserve.api.errors import error_response
 from rewardserve.api.logs import request_id
 from rewardserve.api.metrics import Metrics
+from rewardserve.api.traffic import Traffic
 from rewardserve.config import ServerOptions
-from rewardserve.errors import Overloaded, RewardserveError
+from rewardserve.errors import RewardserveError
+from rewardserve.rewards.catalog import Catalog
 
 log = logging.getLogger(__name__)
 
@@ -28,21 +29,12 @@ _CALLER_LEFT = 499
 _CALLERS_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 
 
-@dataclass
-class Traffic:
-    accepted: int = 0
-    """Requests whose bodies are in, and that are not yet answered."""
-    closing: bool = False
-
-    def check_open(self) -> None:
-        if self.closing:
-            raise Overloaded("the server is shutting down")
-
-
 class Gate:
-    def __init__(self, app: ASGIApp, options: ServerOptions, metrics: Metrics, traffic: Traffic) -> None:
+    def __init__(
+        self, app: ASGIApp, options: ServerOptions, metrics: Metrics, traffic: Traffic, catalog: Catalog
+    ) -> None:
         self._app, self._metrics, self._traffic = app, metrics, traffic
-        self._admission = Admission(options)
+        self._admission, self._catalog = Admission(options, traffic), catalog
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -84,13 +76,15 @@ class Gate:
 
         async with self._admission.body(http) as body:
             unread = [body]
-            if http.scope["path"] not in OPEN_PATHS:
-                self._traffic.check_open()
-            self._traffic.accepted += 1
+            # Counted before the check, or another process could see the server as drained between the two.
+            self._traffic.add_requests(1)
             try:
+                if http.scope["path"] not in OPEN_PATHS:
+                    self._traffic.check_open()
                 await self._app(http.scope, replay, send)
             finally:
-                self._traffic.accepted -= 1
+                self._traffic.add_requests(-1)
+                self._catalog.release(id(http.scope["state"]))
 
 
 async def while_connected(request: Request, work: Awaitable[T]) -> T:

@@ -1,13 +1,26 @@
 """Prometheus metrics. Every label's values come from the server, never from a request."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+    values,
+)
+from prometheus_client.metrics_core import GaugeMetricFamily, Metric
+from prometheus_client.multiprocess import MultiProcessCollector
 
+from rewardserve.engine.protocol import EngineStatus
 from rewardserve.errors import ItemError
-from rewardserve.rewards.catalog import Catalog
 from rewardserve.rewards.protocol import Scores
 
 _SECONDS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
@@ -21,17 +34,20 @@ _ENGINE_FACTS = {
     "queue_tokens": "The most tokens that may wait.",
     "cached_tokens": "Tokens in the prefix cache.",
     "cache_tokens": "The most tokens that the prefix cache keeps.",
-    "device_memory_bytes": "What this process holds on its GPUs, or on a CPU its resident memory.",
+    "device_memory_bytes": "What the engine's process holds on its GPUs, or on a CPU its resident memory.",
 }
 
 
 class Metrics:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
-        self.registry = CollectorRegistry()
+    def __init__(self, folder: Path | None = None, engine_pid: int | None = None) -> None:
+        """With a `folder`, each process counts in files there, and a scrape sums them. A dead one's counts stay."""
+        if folder:
+            os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(folder)
+            values.ValueClass = values.MultiProcessValue()
+        self._folder, self._registry = folder, CollectorRegistry()
+        self._process = ProcessCollector(pid=lambda: engine_pid or "self", registry=None)
         disable_created_metrics()
-        ProcessCollector(registry=self.registry)
-        counter, gauge, histogram = (partial(self._series, kind) for kind in (Counter, Gauge, Histogram))
+        counter, histogram = partial(self._series, Counter), partial(self._series, Histogram)
 
         self._requests = counter("requests", "Requests answered.", ["route", "status"])
         self._seconds = histogram("request_seconds", "Time to answer a request.", ["route"], buckets=_SECONDS)
@@ -45,23 +61,26 @@ class Metrics:
         self._computed_tokens = counter("computed_tokens", "Tokens that ran through the backbone.", ["model"])
         self._batch_tokens = histogram("batch_tokens", "Tokens in a batch.", ["backbone"], buckets=_TOKENS)
         self._batch_seconds = histogram("batch_seconds", "Time that a batch took.", ["backbone"], buckets=_SECONDS)
+
+    def as_text(self, backbones: Mapping[str, EngineStatus]) -> bytes:
+        families = [*self._process.collect(), *self._counted()]
         for fact, meaning in _ENGINE_FACTS.items():
-            series = gauge(fact, meaning, ["backbone"])
-            for name in catalog.engines:
-                series(name).set_function(partial(self._engine_fact, name, fact))
-        self.follow_engines()
+            gauge = GaugeMetricFamily(f"rewardserve_{fact}", meaning, labels=["backbone"])
+            for name, status in backbones.items():
+                gauge.add_metric([name], float(getattr(status, fact)))
+            families.append(gauge)
+        return exposition(families)
 
-    def follow_engines(self) -> None:
-        """To be called again after a swap."""
-        for name, engine in self._catalog.engines.items():
-            engine.on_batch = partial(self._batch, name)
-
-    def _engine_fact(self, name: str, fact: str) -> float:
-        return float(getattr(self._catalog.engines[name], fact))
+    def _counted(self) -> Iterable[Metric]:
+        if not self._folder:
+            return self._registry.collect()
+        # A file is empty for a moment when it is made, and the library cannot read it then.
+        files = [str(file) for file in self._folder.glob("*.db") if file.stat().st_size]
+        return list(MultiProcessCollector.merge(files))
 
     def _series(self, kind: Any, *definition: Any, **options: Any) -> Callable[..., Any]:
         """Gives a metric's series by its labels' values. The library's own look-up is slower than the update."""
-        return cache(kind(*definition, namespace="rewardserve", registry=self.registry, **options).labels)
+        return cache(kind(*definition, namespace="rewardserve", registry=self._registry, **options).labels)
 
     def request(self, route: str, status: int, seconds: float, error: str | None) -> None:
         if error:
@@ -85,6 +104,10 @@ class Metrics:
                 self._items(model, item.flag or ("truncated" if item.truncated else "scored")).inc()
                 self._scores(model).observe(item.value)
 
-    def _batch(self, backbone: str, tokens: int, seconds: float) -> None:
+    def batch(self, backbone: str, tokens: int, seconds: float) -> None:
         self._batch_tokens(backbone).observe(tokens)
         self._batch_seconds(backbone).observe(seconds)
+
+
+def exposition(families: Iterable[Metric]) -> bytes:
+    return generate_latest(SimpleNamespace(collect=lambda: families))

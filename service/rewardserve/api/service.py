@@ -1,12 +1,13 @@
 """The one scoring path, onto which every route translates."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from weakref import WeakKeyDictionary
 
 from fastapi import Request
 
 from rewardserve.api.gate import while_connected
 from rewardserve.api.metrics import Metrics
+from rewardserve.api.traffic import Traffic
 from rewardserve.config import ScoreOptions, ServerOptions
 from rewardserve.data.sample import Sample
 from rewardserve.errors import OtherWeights
@@ -17,13 +18,21 @@ from rewardserve.rewards.protocol import Reward
 
 
 class Service:
-    def __init__(self, catalog: Catalog, options: ServerOptions) -> None:
-        self.catalog, self.metrics = catalog, Metrics(catalog)
-        self._policy = load_policy(options.policy_tokenizer) if options.policy_tokenizer else None
+    def __init__(
+        self,
+        catalog: Catalog,
+        reload: Callable[[str], Awaitable[list[str]]],
+        metrics: Metrics,
+        traffic: Traffic,
+        policy: Policy | None,
+    ) -> None:
+        self.catalog, self.reload, self.metrics, self.traffic, self._policy = catalog, reload, metrics, traffic, policy
         self._assumed: WeakKeyDictionary[object, Policy] = WeakKeyDictionary()
 
-    def find(self, name: str | None, fingerprint: str | None) -> Reward:
+    def find(self, http: Request, name: str | None, fingerprint: str | None) -> Reward:
+        """It is held until the gate has seen the request out."""
         reward = self.catalog.find(name)
+        self.catalog.hold(id(http.scope["state"]), reward)
         if fingerprint not in (None, reward.fingerprint):
             raise OtherWeights(
                 f"{reward.name} now has the fingerprint {reward.fingerprint}, and not {fingerprint!a:.80}"
@@ -32,7 +41,7 @@ class Service:
 
     def find_for(self, http: Request, name: str | None = None) -> Reward:
         """For a foreign client, which can set only the URL: its query may name the model and the fingerprint."""
-        return self.find(http.query_params.get("model", name or None), http.query_params.get("fingerprint"))
+        return self.find(http, http.query_params.get("model", name or None), http.query_params.get("fingerprint"))
 
     async def score(
         self, http: Request, reward: Reward, samples: Sequence[Sample], asked: ScoreOptions
@@ -60,3 +69,7 @@ class Service:
         if renderer not in self._assumed:
             self._assumed[renderer] = Policy(renderer.tokenizer, assumed=True)
         return self._assumed[renderer]
+
+
+def named_policy(options: ServerOptions) -> Policy | None:
+    return load_policy(options.policy_tokenizer) if options.policy_tokenizer else None

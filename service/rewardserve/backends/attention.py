@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import AttentionInterface
 
@@ -56,12 +57,16 @@ def keep(store: Tensor, layer: Layer, slots_T: Tensor, k_TGD: Tensor, v_TGD: Ten
     return keys.index_copy_(0, slots_T, k_TGD), values.index_copy_(0, slots_T, v_TGD)
 
 
+def pinned(array: NDArray[Any], device: torch.device) -> Tensor:
+    """In memory from which a copy does not make the host wait for a busy GPU."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
 def to_device(arrays: Sequence[Ints], device: torch.device) -> Sequence[Tensor]:
-    """One copy for all, which does not make the host wait for a busy GPU."""
-    joined = torch.from_numpy(np.concatenate(arrays))
-    if device.type == "cuda":
-        joined = joined.pin_memory()
-    on_device: Sequence[Tensor] = joined.to(device, non_blocking=True).split([len(array) for array in arrays])
+    """One copy for all."""
+    joined = pinned(np.concatenate(arrays), device).to(device, non_blocking=True)
+    on_device: Sequence[Tensor] = joined.split([len(array) for array in arrays])
     return on_device
 
 

@@ -9,15 +9,13 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
+from rewardserve.backends.architectures import abilities_of
 from rewardserve.backends.attention import IMPLEMENTATION, Attention
 from rewardserve.backends.block_attention import BlockAttention
 from rewardserve.backends.tree import fold
 from rewardserve.model.arrays import Ints
 from rewardserve.model.classifiers import linear_head
 from rewardserve.model.rendered import Rendered
-
-# Other architectures may accept our attention and still mix sequences, through recurrent state or a mask.
-PACKABLE = frozenset({"llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "gpt2"})
 
 
 class Backbone(nn.Module):
@@ -39,7 +37,7 @@ class Backbone(nn.Module):
 
     @property
     def packable(self) -> bool:
-        return self.config.model_type in PACKABLE and not self.whole and not self.spread
+        return abilities_of(self.config.model_type).shares_prefixes and not self.whole and not self.spread
 
     @property
     def device(self) -> torch.device:

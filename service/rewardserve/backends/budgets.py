@@ -13,7 +13,8 @@ from rewardserve.errors import SetupError
 MIB = 2**20
 # Larger batches are no faster, and make small requests wait longer.
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
-_LEAST_CACHE = {"cpu": 256 * MIB, "cuda": 2048 * MIB}
+_LEAST_CPU_CACHE = 256 * MIB
+_MOST_CACHED_TOKENS = 2**21
 # The host's bookkeeping for a cached token, at its worst. It is what bounds the cache of a tiny model.
 _INDEX_BYTES = 256
 _MOST_CONTEXT = 2**20
@@ -69,7 +70,7 @@ def plan_budgets(options: EngineOptions, device: str, needs: Footprint, spare: i
     batch = options.batch_tokens or max(1, min(_BATCH_TOKENS[device], spare // 8 // needs.activations))
     slot = needs.layers * needs.layer_keys + _INDEX_BYTES
     affordable = spare * 3 // 4 // slot
-    wanted = max(needs.weights, _LEAST_CACHE[device]) if options.cache_mb is None else options.cache_mb * MIB
+    wanted = _default_cache(device, needs, spare, slot) if options.cache_mb is None else options.cache_mb * MIB
     if options.cache_mb is not None and wanted // slot > affordable:
         room = affordable * slot // MIB
         raise SetupError(f"cache_mb is {options.cache_mb}, and there is room for {room}; raise max_memory_mb")
@@ -82,3 +83,10 @@ def plan_budgets(options: EngineOptions, device: str, needs: Footprint, spare: i
         # Two batches are under way at once, and the longest input must fit beside them.
         slots=min(affordable, max(wanted // slot, max_length + 2 * batch)),
     )
+
+
+def _default_cache(device: str, needs: Footprint, spare: int, slot: int) -> int:
+    if device == "cpu":
+        return max(needs.weights, _LEAST_CPU_CACHE)
+    # Half, so that under the default cap the card has room for a second version during a swap.
+    return min(spare // 2, _MOST_CACHED_TOKENS * slot)

@@ -1,97 +1,191 @@
-"""One decoder layer for all the rotary architectures, with few passes over memory. For float32 on a CPU.
+"""One decoder for all the rotary architectures and both devices, with few passes over memory.
 
-It is the same arithmetic as transformers' layer, rearranged: a norm's gain moves into the weights that follow
-it, products that share an input become one, and the rest works in place.
+It is transformers' arithmetic, rearranged: products that share an input become one, and the residual stays in
+float32 whatever the products' type. Only the `Kernels` differ between a CPU and a GPU.
+
+Shapes: T tokens, E the hidden size; H heads, G key/value heads, D a head's width.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from rewardserve.backends.attention import Attention, Layer
+from rewardserve.backends.attention import Layer
 from rewardserve.backends.backbone import Backbone
 
+WIDE = torch.bfloat16
+"""What an input runs in if it overflows float16: the same two bytes, with float32's range."""
 
-class FusedLayer(nn.Module):
-    def __init__(self, stock: Any, attends: Layer, epsilon: float) -> None:
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
+# float16 has all its digits from 2**-14 on, and ends below 2**16.
+_FLOAT16_PEAKS = 2**-11, 2**16
+
+
+class Unfit(Exception):
+    """These weights cannot run in the fused layer."""
+
+
+class Norm(NamedTuple):
+    gain: Tensor
+    epsilon: float
+
+
+class Rotary(NamedTuple):
+    """What happens to queries and keys between their product and attention."""
+
+    heads: int
+    key_heads: int
+    turns: Tensor
+    """[positions, D]: the cosine and the sine of each pair of channels."""
+    norm: Norm | None
+    """Of each head. Its gain is [2, D], for queries and for keys."""
+
+
+class Kernels(Protocol):
+    """One batch's work. Between products it computes in float32, and an overflow must come out as a NaN."""
+
+    ids: Tensor
+    dtype: torch.dtype
+    """Of the products, and of the keys and values in the store."""
+
+    def product(self, linear: Any, x: Tensor) -> Tensor: ...
+
+    def add_norm(
+        self, residual_TE: Tensor, update_TE: Tensor | None, update_norm: Norm | None, norm: Norm, dtype: torch.dtype
+    ) -> Tensor:
+        """Adds the update to the residual in place, and gives the normed sum."""
+
+    def attend(self, layer: Layer, rotary: Rotary, qkv: Tensor) -> Tensor:
+        """Turns queries and keys, stores keys and values, and gives [T, H * D]."""
+
+    def gate(self, gate_up: Tensor, activation: str) -> Tensor: ...
+
+
+class FusedDecoder(nn.Module):
+    def __init__(self, backbone: Backbone, positions: int, paired_channels: bool) -> None:
+        """Takes the backbone's layers away one by one, since two copies of a large model may not fit.
+
+        RoPE turns channel i with i + D/2. With `paired_channels` the two lie side by side, as a complex number.
+        Queries and keys are reordered alike, so their dot products do not change.
+        """
         super().__init__()
-        attention, mlp, width = stock.self_attn, stock.mlp, stock.self_attn.head_dim
-        self._attends, self._epsilon, self._width = attends, epsilon, width
-        self._heads = [product.out_features // width for product in (attention.q_proj, attention.k_proj)]
-        # Gemma also norms what each half gives, and names the MLP's own norm differently.
-        sandwiched = hasattr(stock, "pre_feedforward_layernorm")
-        mlp_norm = stock.pre_feedforward_layernorm if sandwiched else stock.post_attention_layernorm
-        self.after_attention = stock.post_attention_layernorm if sandwiched else nn.Identity()
-        self.after_mlp = stock.post_feedforward_layernorm if sandwiched else nn.Identity()
+        body, config = backbone.body, backbone.config
+        _check_fit(backbone)
+        width = backbone.token_shape[2]
+        order = torch.arange(width, device=backbone.device)
+        if paired_channels:
+            order = order.view(2, -1).T.flatten()
 
-        self.qkv = _joined([attention.q_proj, attention.k_proj, attention.v_proj], self._gain(stock.input_layernorm))
-        self.gate_up = _joined([mlp.gate_proj, mlp.up_proj], self._gain(mlp_norm))
+        @cache
+        def turns(layer_type: str | None) -> Tensor:
+            places = torch.arange(positions, device=backbone.device)[None]
+            cos, sin = body.rotary_emb(places.float(), places, *filter(None, [layer_type]))
+            return torch.cat([cos[0, :, : width // 2], sin[0, :, : width // 2]], dim=-1)[:, order].contiguous()
+
+        self.embeddings = nn.Embedding.from_pretrained(body.embed_tokens.weight)
+        self._embedding_scale = float(getattr(body.embed_tokens, "scalar_embed_scale", 1))
+        self._norm = _norm(body.norm, config.rms_norm_eps)
+        self.layers = nn.ModuleList()
+        turns_by_type = isinstance(body.rotary_emb.rope_type, dict)
+        for attends in _how_layers_attend(backbone):
+            layer_type = config.layer_types[attends.number] if turns_by_type else None
+            self.layers.append(_FusedLayer(body.layers.pop(0), config, attends, turns(layer_type), order))
+
+    def forward(self, kernels: Kernels) -> Tensor:
+        """[T, E], in float32."""
+        residual = self.embeddings(kernels.ids).float()
+        if self._embedding_scale != 1:
+            residual *= self._embedding_scale
+        # Each half's output is added to the residual by the norm that follows it.
+        update, update_norm = None, None
+        layer: Any
+        for layer in self.layers:
+            x = kernels.add_norm(residual, update, update_norm, layer.attention_norm, kernels.dtype)
+            attended = kernels.attend(layer.attends, layer.rotary, kernels.product(layer.qkv, x))
+            update = kernels.product(layer.out, attended)
+            x = kernels.add_norm(residual, update, layer.after_attention, layer.mlp_norm, kernels.dtype)
+            gated = kernels.gate(kernels.product(layer.gate_up, x), layer.activation)
+            update, update_norm = kernels.product(layer.down, gated), layer.after_mlp
+        return kernels.add_norm(residual, update, update_norm, self._norm, torch.float32)
+
+
+class _FusedLayer(nn.Module):
+    """A stock layer's weights, as the kernels take them."""
+
+    def __init__(self, stock: Any, config: Any, attends: Layer, turns: Tensor, order: Tensor) -> None:
+        super().__init__()
+        attention, mlp, epsilon = stock.self_attn, stock.mlp, config.rms_norm_eps
+        self.attends, self.activation = attends, _activation(config)
+        self.attention_norm = _norm(stock.input_layernorm, epsilon)
+        self.mlp_norm = _norm(stock.post_attention_layernorm, epsilon)
+        self.after_attention: Norm | None = None
+        self.after_mlp: Norm | None = None
+        if hasattr(stock, "pre_feedforward_layernorm"):  # Gemma also norms what each half gives, under these names.
+            self.after_attention, self.mlp_norm = self.mlp_norm, _norm(stock.pre_feedforward_layernorm, epsilon)
+            self.after_mlp = _norm(stock.post_feedforward_layernorm, epsilon)
+
+        self.qkv = _joined([attention.q_proj, attention.k_proj, attention.v_proj])
+        self.gate_up = _joined([mlp.gate_proj, mlp.up_proj])
         self.out, self.down = attention.o_proj, mlp.down_proj
-        self.activation = mlp.act_fn
-        # RoPE turns channel i with i + D/2. Side by side, they are a complex number, and RoPE is one product.
-        # Queries and keys are reordered alike, so their dot products do not change.
-        paired = torch.arange(width).view(2, -1).T.flatten()
+
+        heads, key_heads = config.num_attention_heads, config.num_key_value_heads
         for weight in self.qkv.parameters():
-            by_head = weight.data.unflatten(0, (-1, width))[: sum(self._heads)]
-            by_head.copy_(by_head[:, paired])
-        self._head_gains = None
+            by_head = weight.data.unflatten(0, (-1, len(order)))[: heads + key_heads]
+            by_head.copy_(by_head[:, order])
+        head_norm = None
         if hasattr(attention, "q_norm"):
-            gains = torch.stack([self._gain(attention.q_norm), self._gain(attention.k_norm)])
-            self._head_gains = gains[:, paired].repeat_interleave(torch.tensor(self._heads), dim=0)
-
-    def forward(self, hidden: Tensor, *, position_embeddings: Sequence[Tensor], tree: Attention, **_: Any) -> Tensor:
-        x = hidden[0]
-        qkv = self.qkv(x * self._inverse_rms(x)).view(len(x), -1, self._width)
-        qk = qkv[:, : sum(self._heads)]
-        if self._head_gains is not None:
-            qk.mul_(self._inverse_rms(qk)).mul_(self._head_gains)
-        turn = torch.complex(*(part[0, :, None, : self._width // 2] for part in position_embeddings))
-        torch.view_as_complex(qk.unflatten(-1, (-1, 2))).mul_(turn)
-        attended = tree(self._attends, *qkv.split([*self._heads, self._heads[1]], dim=1))
-        x = self.after_attention(self.out(attended.flatten(1))).add_(x)
-        gate, up = self.gate_up(x * self._inverse_rms(x)).chunk(2, dim=-1)
-        output: Tensor = self.after_mlp(self.down(self.activation(gate).mul_(up))).add_(x)
-        return output[None]
-
-    def _inverse_rms(self, x: Tensor) -> Tensor:
-        length: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-        return length.square_().div_(x.shape[-1]).add_(self._epsilon).rsqrt_()
-
-    def _gain(self, norm: Any) -> Tensor:
-        """Measured, since Gemma's gain is 1 + weight and the others' is the weight."""
-        ones = torch.ones_like(norm.weight)
-        gain: Tensor = norm(ones) / self._inverse_rms(ones)
-        return gain
+            gains = [_norm(norm, epsilon).gain[order] for norm in (attention.q_norm, attention.k_norm)]
+            head_norm = Norm(torch.stack(gains), epsilon)
+        self.rotary = Rotary(heads, key_heads, turns, head_norm)
 
 
-def _joined(products: list[nn.Linear], input_gain: Tensor) -> nn.Linear:
-    joined = nn.Linear(len(input_gain), 1, bias=False)
-    joined.weight = nn.Parameter(torch.cat([product.weight for product in products]).mul_(input_gain), False)
+def _activation(config: Any) -> str:
+    name = getattr(config, "hidden_activation", None) or config.hidden_act
+    if name not in _ACTIVATIONS:
+        raise Unfit(f"it has no kernel for the activation {name}")
+    return _ACTIVATIONS[name]
+
+
+def _check_fit(backbone: Backbone) -> None:
+    for name, module in backbone.body.layers.named_modules():
+        if name.endswith("_proj") and type(module) is not nn.Linear:
+            raise Unfit(f"its products are {type(module).__name__}s")
+    if backbone.dtype != torch.float16:
+        return
+    for name, weight in backbone.body.named_parameters():
+        peak = float(torch.linalg.vector_norm(weight, torch.inf))
+        too_small = weight.ndim > 1 and 0 < peak < _FLOAT16_PEAKS[0]
+        if too_small or not peak < _FLOAT16_PEAKS[1]:
+            raise Unfit(f"{name} is beyond float16's range")
+
+
+def _norm(stock: Any, epsilon: float) -> Norm:
+    """Its gain is measured, since Gemma's is 1 + weight and the others' is the weight."""
+    stock.float()
+    return Norm(stock(torch.ones_like(stock.weight)) * (1 + epsilon) ** 0.5, epsilon)
+
+
+def _joined(products: list[nn.Linear]) -> nn.Linear:
+    joined = nn.Linear(products[0].in_features, 1, bias=False, device="meta")
+    joined.weight = nn.Parameter(torch.cat([product.weight for product in products]), False)
     if products[0].bias is not None:
         joined.bias = nn.Parameter(torch.cat([product.bias for product in products]), False)
     return joined
 
 
-class _Listener:
-    """Notes how each stock layer asks to attend, so that no rule about windows or caps is written again here."""
+def _how_layers_attend(backbone: Backbone) -> list[Layer]:
+    """Asks the stock layers, so that no rule about windows or caps is written again here."""
+    layers = []
 
-    ids = positions = torch.zeros(1, dtype=torch.int64)
+    class Listener:
+        ids = positions = torch.zeros(1, dtype=torch.int64, device=backbone.device)
 
-    def __init__(self) -> None:
-        self.layers: list[Layer] = []
+        def __call__(self, layer: Layer, q_THD: Tensor, k_TGD: Tensor, v_TGD: Tensor) -> Tensor:
+            layers.append(layer)
+            return q_THD
 
-    def __call__(self, layer: Layer, q_THD: Tensor, k_TGD: Tensor, v_TGD: Tensor) -> Tensor:
-        self.layers.append(layer)
-        return q_THD
-
-
-def fuse_layers(backbone: Backbone) -> None:
-    """Afterwards the backbone runs on the packed path only. GPT-2 has another kind of layer, and keeps it."""
     backbone.pack(True)
-    if hasattr(backbone.body, "rotary_emb"):
-        backbone.run_packed(listener := _Listener())
-        for number, attends in enumerate(listener.layers):
-            stock = backbone.body.layers[number]
-            backbone.body.layers[number] = FusedLayer(stock, attends, backbone.config.rms_norm_eps)
+    backbone.run_packed(Listener())
+    return layers

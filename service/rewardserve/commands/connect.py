@@ -27,8 +27,8 @@ def add_reward_flags(parser: argparse.ArgumentParser) -> None:
 @contextmanager
 def connect(flags: dict[str, Any]) -> Iterator[tuple["Client", dict[str, Any]]]:
     """Gives a client, and the options for its calls."""
-    from rewardserve.api.server import private_server  # Late, so that --help need not wait.
     from rewardserve.client import Client
+    from rewardserve.processes.private import private_server  # Late, so that --help need not wait.
 
     given = {name: flags[name] for name in ScoreOptions.model_fields if name in flags}
     options = validated(ScoreOptions, given, "a flag").model_dump(exclude_unset=True)

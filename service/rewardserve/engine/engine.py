@@ -11,9 +11,10 @@ import psutil
 import torch
 
 from rewardserve.engine import allocator
+from rewardserve.engine.protocol import EngineStatus, Outputs, check_size
 from rewardserve.engine.queue import FairQueue
-from rewardserve.engine.work import Batch, Job, NonFinite, Outputs, Runner, Task
-from rewardserve.errors import NonFiniteScore, Overloaded, RewardserveError, TooLarge
+from rewardserve.engine.work import Batch, Job, NonFinite, Runner, Task
+from rewardserve.errors import NonFiniteScore, Overloaded, RewardserveError
 from rewardserve.model.rendered import Rendered
 
 log = logging.getLogger(__name__)
@@ -36,49 +37,40 @@ class Engine:
         self._running: list[Batch] = []
         self._stepping = False
         self._released = time.monotonic()
-        self._fate: str | None = None
+        self._failure: str | None = None
         self._lock = threading.Lock()
 
     @property
     def alive(self) -> bool:
-        return self._fate is None
+        return self._failure is None
 
     @property
-    def cached_tokens(self) -> int:
-        return self.runner.cached_tokens
+    def idle(self) -> bool:
+        return not (self._stepping and self.alive)
 
-    @property
-    def cache_tokens(self) -> int:
-        return int(self.runner.describe().get("cache_tokens", 0))
+    def status(self) -> EngineStatus:
+        cache_tokens = self.runner.describe().get("cache_tokens", 0)
+        tokens = self.queued_tokens, self.queue_tokens, self.runner.cached_tokens, cache_tokens
+        return EngineStatus(self.alive, *tokens, _device_memory())
 
-    @property
-    def device_memory_bytes(self) -> int:
-        if not torch.cuda.is_initialized():
-            return psutil.Process().memory_info().rss
-        return sum(map(torch.cuda.memory_reserved, range(torch.cuda.device_count())))
-
-    def abandon(self, fate: str) -> None:
+    def abandon(self, failure: str) -> None:
         """Fails those who wait, and all who come later."""
         with self._lock:
-            first, self._fate, jobs = self.alive, self._fate or fate, list(self._jobs.values())
+            first, self._failure, jobs = self.alive, self._failure or failure, list(self._jobs.values())
         if first:
-            log.error(fate, exc_info=sys.exception())
+            log.error(failure, exc_info=sys.exception())
         for job in jobs:
-            job.fail(Overloaded(fate))
-
-    def check_size(self, tokens: int) -> None:
-        if tokens > self.queue_tokens:
-            raise TooLarge(f"the request has over {self.queue_tokens} tokens, more than the queue holds; split it")
+            job.fail(Overloaded(failure))
 
     def submit(self, items: Sequence[Rendered]) -> Future[Outputs]:
         job = Job(items)
         if not items:
             job.future.set_result(Outputs([], 0))
             return job.future
-        self.check_size(job.tokens)
+        check_size(job.tokens, self.queue_tokens)
         with self._lock:
-            if self._fate:
-                raise Overloaded(self._fate)
+            if self._failure:
+                raise Overloaded(self._failure)
             if self.queued_tokens + job.tokens > self.queue_tokens:
                 raise Overloaded(f"the queue is full, with {self.queued_tokens} tokens waiting")
             self.queued_tokens += job.tokens
@@ -121,7 +113,8 @@ class Engine:
                 self._running.append(batch)
                 batch.start()
             # Where the device runs on its own, the newest batch keeps it busy while the next is prepared.
-            while len(self._running) > (self.runner.overlaps and bool(batch.tasks)):
+            left_running = 1 if self.runner.overlaps and batch.tasks else 0
+            while len(self._running) > left_running:
                 oldest = self._running[0]
                 oldest.finish()
                 self.on_batch(oldest.tokens, time.monotonic() - began)  # First, so that a reply's batch is counted.
@@ -138,7 +131,12 @@ class Engine:
         failed, self._running = self._running, []
         for batch in failed:
             batch.discard()
-        for task in dict.fromkeys(task for batch in failed for task in batch.tasks):
+        tasks = dict.fromkeys(task for batch in failed for task in batch.tasks)
+        # Each then has the whole cache to itself, as it needs for a second, wide claim.
+        self._queue.release_claims()
+        for task in tasks:
+            task.release()
+        for task in tasks:
             self._run_alone(task)
 
     def _run_alone(self, task: Task) -> None:
@@ -153,7 +151,11 @@ class Engine:
                 batch.settle()
             except Exception as error:
                 batch.discard()
-                if isinstance(error, NonFinite):
+                if isinstance(error, NonFinite) and self.runner.can_widen and not task.wide:
+                    log.warning("an item overflowed float16, and runs in bfloat16; if many do, use --dtype bfloat16")
+                    task.release()
+                    task.wide = True
+                elif isinstance(error, NonFinite):
                     task.settle(NonFiniteScore("the model gave a NaN or an infinity"))
                 elif not _out_of_memory(error):
                     log.exception("an item failed")
@@ -163,6 +165,12 @@ class Engine:
                 else:
                     task.job.fail(Overloaded("the device is out of memory"))
         task.close()
+
+
+def _device_memory() -> int:
+    if not torch.cuda.is_initialized():
+        return psutil.Process().memory_info().rss
+    return sum(map(torch.cuda.memory_reserved, range(torch.cuda.device_count())))
 
 
 def _out_of_memory(error: Exception) -> bool:

@@ -34,8 +34,21 @@ class FairQueue:
             elif job.turn_tokens >= self._turn_tokens:
                 job.turn_tokens = 0
                 jobs.rotate(-1)
-            elif not self._serve(job, batch) and (batch.tasks or not self._promote_claimant()):
-                return
+            else:
+                served = self._serve(job, batch)
+                if served:
+                    continue
+                if batch.tasks:
+                    return
+                promoted = self._promote_claimant()
+                if not promoted:
+                    return
+
+    def release_claims(self) -> None:
+        """Only a job's first task can be part-way through."""
+        for job in self._jobs:
+            if job.waiting:
+                job.waiting[0].release()
 
     def _serve(self, job: Job, batch: Batch) -> bool:
         before, task = batch.tokens, job.waiting[0]

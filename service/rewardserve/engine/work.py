@@ -6,21 +6,14 @@ from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from rewardserve.backends.budgets import Budgets
 from rewardserve.engine.cache import Claim
+from rewardserve.engine.protocol import Outputs
 from rewardserve.errors import ItemError
 from rewardserve.model.arrays import Floats
 from rewardserve.model.rendered import Rendered
-
-
-class Outputs(NamedTuple):
-    items: list[Floats | ItemError]
-    """For each item, [its positions, all heads' outputs side by side]."""
-    computed_tokens: int
-    queue_seconds: float = 0
-    """Until its first item joined a batch."""
 
 
 class Job:
@@ -55,6 +48,8 @@ class Task:
     index: int
     claim: Claim | None = None
     """Its slots in the prefix cache, held from its first batch until it is closed."""
+    wide: bool = False
+    """It has overflowed, and now runs alone in the type with more range."""
     closed: bool = False
 
     @property
@@ -65,10 +60,14 @@ class Task:
         self.close()
         self.job.record(self.index, result)
 
-    def close(self) -> None:
+    def release(self) -> None:
         if self.claim:
             self.claim.release()
-        self.claim, self.closed = None, True
+        self.claim = None
+
+    def close(self) -> None:
+        self.release()
+        self.closed = True
 
 
 class NonFinite(Exception):
@@ -103,6 +102,8 @@ class Runner(Protocol):
     budgets: Budgets
     overlaps: bool
     """Whether the next batch can be prepared while one runs."""
+    can_widen: bool
+    """Whether a task that gives a NaN may have overflowed, and can run again as `wide`."""
 
     @property
     def cached_tokens(self) -> int: ...

@@ -17,9 +17,13 @@ def choose_device(name: str) -> torch.device:
     return torch.device(gpu)
 
 
+def has_fast_kernels(device: torch.device) -> bool:
+    """Ampere was the first with bfloat16 units. torch's is_bf16_supported also counts emulation."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    """For transformers' own layers."""
     if name == "auto":
-        # Ampere was the first with bfloat16 units. torch's is_bf16_supported also counts emulation.
-        native = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-        return torch.bfloat16 if native else torch.float32
+        return torch.bfloat16 if has_fast_kernels(device) else torch.float32
     return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[name]

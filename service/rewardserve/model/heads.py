@@ -12,18 +12,17 @@ from rewardserve.model.files import Folder
 
 
 class Heads:
-    def __init__(self, heads: Sequence[tuple[nn.Module, int]]) -> None:
+    def __init__(self, heads: Sequence[tuple[nn.Module, int]], device: torch.device) -> None:
         """Takes each float32 head with the number of its outputs."""
         self._modules = [module for module, _ in heads]
-        # Where a model is spread, its last layer is not on its heads' device.
-        self._device = next((weight.device for module in self._modules for weight in module.parameters()), None)
+        self.device = device
         edges = list(accumulate((width for _, width in heads), initial=0))
         self.width = edges[-1]
         self.columns = list(map(slice, edges, edges[1:]))
 
     def __call__(self, features: Tensor) -> Tensor:
         """[positions, width]: the heads' outputs side by side."""
-        features = features.to(self._device, torch.float32)
+        features = features.to(self.device, torch.float32)  # A spread model's last layer is on another device.
         return torch.cat([module(features) for module in self._modules], dim=-1)
 
 

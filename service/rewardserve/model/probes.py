@@ -1,5 +1,7 @@
 """The texts that start-up checks run on."""
 
+import random
+
 from rewardserve.data.sample import Sample
 
 _GROUPS = {
@@ -25,3 +27,24 @@ _GROUPS = {
     ],
 }
 PROBES = [Sample(prompt, completion) for prompt, completions in _GROUPS.items() for completion in completions]
+
+
+def long_probes() -> list[list[Sample]]:
+    """Groups of four rollouts, of up to a thousand tokens each. Each group carries the last one's rollouts on."""
+    prompt, chance = "Keep the shop's accounts for the year, step by step.", random.Random(0)
+    rollouts = [[_step(chance) for _ in range(36)] for _ in range(4)]
+    return [[Sample(prompt, "\n\n".join(steps[:count])) for steps in rollouts] for count in range(22, 37, 2)]
+
+
+def _step(chance: random.Random) -> str:
+    who, goods = chance.choice(["Ana", "the baker", "a farmer"]), chance.choice(["eggs", "loaves", "pens", "tickets"])
+    count, price = chance.randrange(2, 60), chance.randrange(2, 20)
+    total = count * price + chance.choice([0, 0, 0, 10])
+    return chance.choice(
+        [
+            f"Next, {who} buys {count} {goods} at {price} dollars, which makes {count} * {price} = {total} dollars.",
+            f"Wait, let me check the {goods} again. If {who} paid {total} for {count}, each cost about {price}.",
+            f"We still owe {who} for {goods}: ${total}$ in all, so that goes on line {count}.",
+            chance.choice(PROBES).answer,
+        ]
+    )

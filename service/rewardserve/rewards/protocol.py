@@ -8,11 +8,11 @@ from pydantic import Field, FiniteFloat, field_validator
 
 from rewardserve.config import RewardDefaults, ScoreOptions
 from rewardserve.data.sample import Sample
+from rewardserve.engine.protocol import ModelSource
 from rewardserve.errors import ItemError
 from rewardserve.model.arrays import Floats
 
-if TYPE_CHECKING:  # A server of rules never imports torch.
-    from rewardserve.model.checkpoint import Checkpoint
+if TYPE_CHECKING:  # A server of rules needs no transformers.
     from rewardserve.rewards.models.reward import ModelReward
 
 
@@ -74,8 +74,8 @@ class RewardSettings(RewardDefaults):
     def part_names(self) -> list[str]:
         return []
 
-    def checkpoint(self) -> "Checkpoint | None":
-        """The model that it needs, if any, as its files are now."""
+    def source(self) -> ModelSource | None:
+        """The model that it needs, if any."""
         return None
 
     def build(self, name: str, model: "ModelReward | None", parts: Mapping[str, Reward]) -> Reward:

@@ -6,8 +6,9 @@ are evened out against the weights (as in SmoothQuant) and mixed by a Hadamard r
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,10 @@ from torch import Tensor, nn
 from rewardserve.backends.backbone import Backbone
 from rewardserve.backends.cpu import onednn
 from rewardserve.backends.cpu.products import product_places, swap_products, weight_and_bias
+from rewardserve.backends.packed import Forward
+from rewardserve.backends.tree import fold
+from rewardserve.errors import SetupError
+from rewardserve.model.arrays import Ints
 
 _ROTATION = 64
 # The byte that stands for an input of 0.
@@ -71,18 +76,32 @@ class Int8Linear(nn.Module):
         return self._rotation(x.reshape(-1, self._width)).view(x.shape)
 
 
-def quantize(backbone: Backbone, control_ids: Sequence[int], calibrate: Callable[[], object]) -> None:
-    """`calibrate` runs the backbone once, on typical text."""
+class Calibration(NamedTuple):
+    sequences: Sequence[Ints]
+    """Typical inputs."""
+    control_ids: Sequence[int]
+
+
+def check_fit(backbone: Backbone) -> None:
+    with torch.no_grad():
+        fits = backbone.packable and onednn.suits(backbone.body.get_input_embeddings().weight)
+    if not fits:
+        raise SetupError("--quantize int8 needs an x86 CPU, --dtype float32 and a model on the packed path")
+
+
+def quantize(model: nn.Module, embeddings: nn.Module, forward: Forward, calibration: Calibration) -> None:
+    """`forward` runs the model."""
     sizes: dict[nn.Module, Tensor] = {}
 
     def watch(product: nn.Module, inputs: tuple[Tensor]) -> None:
         sizes[product] = _channel_sizes(inputs[0].flatten(0, -2))
 
-    for place in product_places(backbone):
+    for place in product_places(model):
         getattr(*place).register_forward_pre_hook(watch)
-    calibrate()
-    precise = PreciseRows(backbone.body.get_input_embeddings(), control_ids)
-    swap_products(backbone, lambda product: Int8Linear(product, sizes.pop(product), precise))
+    runs, _ = fold(calibration.sequences)
+    forward([run for run in runs if run.path[-1] < forward.store.shape[2]])
+    precise = PreciseRows(embeddings, calibration.control_ids)
+    swap_products(model, lambda product: Int8Linear(product, sizes.pop(product), precise))
 
 
 def _rounded(weight: Tensor) -> tuple[Tensor, Tensor]:

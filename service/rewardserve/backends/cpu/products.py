@@ -1,14 +1,13 @@
-"""Faster modules for inference, swapped in by their shape, so that one set serves every architecture."""
+"""Faster products for inference, swapped in by their type, so that one set serves every architecture."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from rewardserve.backends.backbone import Backbone
 from rewardserve.backends.cpu import onednn
-from rewardserve.backends.fused import fuse_layers
-from rewardserve.errors import SetupError
 from rewardserve.model.classifiers import head_modules
 
 
@@ -21,38 +20,17 @@ class PrepackedLinear(nn.Module):
         return self._product(x)
 
 
-def tune(backbone: Backbone, quantize: Callable[[Backbone], None] | None = None) -> None:
+def swap_products(model: nn.Module, replacement: Callable[[nn.Module], nn.Module]) -> None:
     """There is no way back, and no backward pass afterwards."""
-    on_onednn = onednn.suits(backbone.body.get_input_embeddings().weight)
-    if quantize and not (on_onednn and backbone.packable):
-        raise SetupError("--quantize int8 needs an x86 CPU, --dtype float32 and a model on the packed path")
-    if backbone.spread:
-        return
-    if backbone.device.type == "cuda" and backbone.packable:
-        compile_layers(backbone)
-    elif on_onednn:
-        if backbone.packable:
-            fuse_layers(backbone)
-        if quantize:
-            quantize(backbone)
-        swap_products(backbone, PrepackedLinear)
-
-
-def compile_layers(backbone: Backbone, backend: str = "inductor") -> None:
-    """Fuses the elementwise work on each side of attention. The layers share their code, so it compiles once."""
-    for layer in next(child for child in backbone.body.children() if isinstance(child, nn.ModuleList)):
-        layer.compile(backend=backend, dynamic=True)
-
-
-def swap_products(backbone: Backbone, replacement: Callable[[nn.Module], nn.Module]) -> None:
-    for parent, name in list(product_places(backbone)):
+    for parent, name in list(product_places(model)):
         setattr(parent, name, replacement(getattr(parent, name)))
 
 
-def product_places(backbone: Backbone) -> Iterator[tuple[nn.Module, str]]:
-    """Where the matrix products are, as (parent, name). A head is left as it is."""
-    in_head = {module for head in head_modules(backbone.body).values() for module in head.modules()}
-    for parent in backbone.body.modules():
+def product_places(model: Any) -> Iterator[tuple[nn.Module, str]]:
+    """Where the matrix products are, as (parent, name). A classifier's head is left as it is."""
+    heads = head_modules(model) if isinstance(model, PreTrainedModel) else {}
+    in_head = {module for head in heads.values() for module in head.modules()}
+    for parent in model.modules():
         for name, child in parent.named_children():
             if type(child) in (nn.Linear, Conv1D) and child not in in_head:
                 yield parent, name

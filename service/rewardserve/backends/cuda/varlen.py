@@ -1,4 +1,4 @@
-"""The packed path on a CUDA GPU: one attention kernel a layer, and CUDA graphs for small batches.
+"""transformers' own layers on a GPU, compiled, with torch's FlashAttention and CUDA graphs for small batches.
 
 Nothing here makes the host wait for the device. The two calls that need a GPU, `varlen_attn` and `capture`,
 are passed in, so that all the rest runs in tests on a CPU.
@@ -12,16 +12,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
 from rewardserve.backends.attention import Columns, Layer, keep, to_device
 from rewardserve.backends.backbone import Backbone
+from rewardserve.backends.cuda.graphs import Capture
 from rewardserve.backends.tree import Run
 from rewardserve.model.arrays import Ints, ints
+from rewardserve.model.device import has_fast_kernels
 
 Kernel = Callable[..., Any]
-Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
 
 
 class Size(NamedTuple):
@@ -30,7 +31,7 @@ class Size(NamedTuple):
     runs: int
 
 
-# Larger batches take longer to run than to launch, so a graph would gain nothing.
+# Each graph gathers all the keys that it has room for, so larger batches go without.
 GRAPH_SIZES = tuple(Size(tokens, context=8 * tokens + 1024, runs=32) for tokens in (64, 192, 384, 768, 1536, 3072))
 
 
@@ -42,10 +43,14 @@ def flash_kernel() -> Kernel:
 
 
 def has_flash_kernel(backbone: Backbone) -> bool:
-    if backbone.device.type != "cuda" or backbone.dtype == torch.float32:
-        return False
     softcap = getattr(backbone.config, "attn_logit_softcapping", None)
-    return torch.cuda.get_device_capability(backbone.device) >= (8, 0) and not softcap
+    return has_fast_kernels(backbone.device) and backbone.dtype != torch.float32 and not softcap
+
+
+def compile_layers(backbone: Backbone, backend: str = "inductor") -> None:
+    """Fuses the elementwise work on each side of attention. The layers share their code, so it compiles once."""
+    for layer in next(child for child in backbone.body.children() if isinstance(child, nn.ModuleList)):
+        layer.compile(backend=backend, dynamic=True)
 
 
 @dataclass
@@ -99,9 +104,9 @@ class GraphedForward:
 
     name = "varlen+graphs"
 
-    def __init__(self, eager: VarlenForward, capture: Capture, sizes: Sequence[Size] = GRAPH_SIZES) -> None:
+    def __init__(self, eager: VarlenForward, capture: Capture[Tensor], sizes: Sequence[Size] = GRAPH_SIZES) -> None:
         self._eager, self._capture, self._sizes = eager, capture, sizes
-        self._scratch = eager.store.shape[2] - 1
+        self.store, self._scratch = eager.store, eager.store.shape[2] - 1
 
     @cached_property
     def _graphs(self) -> dict[Size, tuple[Tensor, Callable[[], Tensor]]]:
@@ -120,7 +125,7 @@ class GraphedForward:
             # The padding is one more run, of at least one token, with a key for each of its queries.
             if 0 < size.tokens - tokens <= size.context - context and len(runs) < size.runs:
                 inputs.copy_(to_device([np.concatenate(self._padded(runs, size))], inputs.device)[0])
-                return replay()[:tokens].clone()  # The next replay writes over the graph's output.
+                return replay()[:tokens]
         return self._eager(runs)
 
     def _padded(self, runs: Sequence[Run], size: Size) -> list[Ints]:
@@ -138,24 +143,3 @@ class GraphedForward:
 
 def _extend(array: Ints, length: int, value: int) -> Ints:
     return np.concatenate([array, np.full(length - len(array), value)])
-
-
-def graph_capture() -> Capture:
-    """Its graphs share their memory, which is safe since they run one at a time and outputs are copied."""
-    pool = torch.cuda.graph_pool_handle()
-
-    def capture(forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):  # Compiling and first-use set-up cannot be captured.
-            forward()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool):
-            output = forward()
-
-        def replay() -> Tensor:
-            graph.replay()
-            return output
-
-        return replay
-
-    return capture

@@ -5,19 +5,17 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
 from pydantic import Field, model_validator
 
-from rewardserve.config import ScoreOptions
+from rewardserve.config import ModelOptions, ScoreOptions
 from rewardserve.data.sample import Sample, as_turns, spelt_out
+from rewardserve.engine.protocol import ModelSource
 from rewardserve.errors import ItemError
 from rewardserve.model.arrays import Floats
 from rewardserve.rewards.derived import Derived
 from rewardserve.rewards.protocol import Reward, RewardSettings, Score, Scores
-
-if TYPE_CHECKING:
-    from rewardserve.model.checkpoint import Checkpoint
 
 _PLACEHOLDER = re.compile(r"\{(prompt|reference|completion|a|b)\}")
 _OUR_MARKUP = re.compile(r"verdict|<\s*/?\s*(prompt|reference|completion|answer-[ab]|\w+-turn)", re.IGNORECASE)
@@ -82,12 +80,10 @@ class JudgeSettings(RewardSettings):
             raise ValueError(f"template lacks {{{lacking[0]}}}")
         return self
 
-    def checkpoint(self) -> "Checkpoint | None":
+    def source(self) -> ModelSource | None:
         if not self.path:
             return None
-        from rewardserve.model.formats import read_language_model  # Late: an endpoint needs no torch.
-
-        return read_language_model(self.path, self.labels)
+        return ModelSource(self.path, ModelOptions(max_length=self.max_length), choices=self.labels)
 
     def question(self, sample: Sample, **judged: Sample) -> Question:
         sides = {"prompt": as_turns(sample.prompt, "user")} | {name: each.replies for name, each in judged.items()}

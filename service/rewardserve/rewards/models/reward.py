@@ -4,35 +4,30 @@ import asyncio
 import time
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
 from typing import Any
 
 from rewardserve.config import ScoreOptions
 from rewardserve.data.sample import Sample
-from rewardserve.engine.engine import Engine
-from rewardserve.errors import ItemError, SetupError
-from rewardserve.model.probes import PROBES
+from rewardserve.engine.protocol import Engines, LoadedModel, check_size
+from rewardserve.errors import ItemError
 from rewardserve.model.rendered import Rendered
 from rewardserve.model.rendering.renderer import Renderer
-from rewardserve.rewards.models.readout import default_aggregate, read_out
+from rewardserve.model.scores import default_aggregate
+from rewardserve.rewards.models.readout import read_out
 from rewardserve.rewards.protocol import RewardSettings, Score, Scores
 
 # A large request gives way to others after this many items.
 _TURN = 32
 
 
-@dataclass
 class ModelReward:
-    name: str
-    kind: str
-    settings: RewardSettings
-    fingerprint: str
-    renderer: Renderer
-    tokenizing: Executor
-    engine: Engine
-    columns: slice
-    """This head's share of the engine's outputs."""
-    facts: dict[str, Any]
+    def __init__(
+        self, name: str, settings: RewardSettings, loaded: LoadedModel, engines: Engines, rendering: Executor
+    ) -> None:
+        self.name, self.settings, self.fingerprint, self.facts = name, settings, loaded.fingerprint, loaded.facts
+        self.kind: str = loaded.spec.kind
+        self.renderer = Renderer(loaded.tokenizer.value, loaded.spec, loaded.max_length)
+        self._loaded, self._engines, self._rendering = loaded, engines, rendering
 
     def describe(self) -> dict[str, Any]:
         spec = self.renderer.spec
@@ -41,32 +36,22 @@ class ModelReward:
             **spec.model_dump(include=shown, exclude_defaults=True),
             **self.facts,
             "max_length": self.renderer.max_length,
-            "batch_tokens": self.engine.batch_tokens,
-            "queue_tokens": self.engine.queue_tokens,
-            **self.engine.runner.describe(),
             "defaults": {"aggregate": default_aggregate(spec)},
         }
-
-    def check_probes(self) -> None:
-        """Refuses weights that have diverged. It blocks."""
-        items = self._render(PROBES, ScoreOptions(truncate="completion"))
-        outputs = self.engine.submit([item for item in items if isinstance(item, Rendered)]).result().items
-        if not outputs or any(isinstance(rows, ItemError) for rows in outputs):
-            raise SetupError(f"{self.name} gives no finite score for ordinary text")
 
     async def render(self, samples: Sequence[Sample], options: ScoreOptions) -> list[Rendered | ItemError]:
         loop = asyncio.get_running_loop()
         items: list[Rendered | ItemError] = []
         tokens = 0
         for start in range(0, len(samples), _TURN):
-            turn = await loop.run_in_executor(self.tokenizing, self._render, samples[start : start + _TURN], options)
+            turn = await loop.run_in_executor(self._rendering, self._render, samples[start : start + _TURN], options)
             for item in turn:
                 if isinstance(item, Rendered):
                     tokens += len(item.ids)
                 elif options.on_error != "null":
                     raise item.at(len(items))
                 items.append(item)
-            self.engine.check_size(tokens)
+            check_size(tokens, self.facts["queue_tokens"])
         return items
 
     async def score(self, samples: Sequence[Sample], options: ScoreOptions) -> Scores:
@@ -74,7 +59,7 @@ class ModelReward:
         items = await self.render(samples, options)
         tokenize_seconds = time.perf_counter() - began
         good = [item for item in items if isinstance(item, Rendered)]
-        done = await asyncio.wrap_future(self.engine.submit(good))
+        done = await self._engines.run(self._loaded.engine, good)
         outputs = iter(done.items)
         scores: list[Score | ItemError] = []
         for count, item in enumerate(items, start=1):
@@ -83,7 +68,7 @@ class ModelReward:
             elif isinstance(rows := next(outputs), ItemError):
                 scores.append(rows)
             else:
-                scores.append(read_out(self.renderer.spec, item, rows[:, self.columns], options))
+                scores.append(read_out(self.renderer.spec, item, rows[:, self._loaded.columns], options))
             if count % _TURN == 0:
                 await asyncio.sleep(0)
         seconds = {"tokenize": tokenize_seconds, "queue": done.queue_seconds}

@@ -1,15 +1,15 @@
 """A reward model."""
 
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
+
+from pydantic import model_validator
 
 from rewardserve.config import ModelOptions
-from rewardserve.errors import SetupError
+from rewardserve.engine.protocol import ModelSource
 from rewardserve.rewards.protocol import Reward, RewardSettings
 
 if TYPE_CHECKING:
-    from rewardserve.model.checkpoint import Checkpoint
     from rewardserve.rewards.models.reward import ModelReward
 
 
@@ -19,19 +19,19 @@ class Settings(RewardSettings, ModelOptions):
     backbone: str | None = None
     """Where the model under a head or an adapter is now, if it has moved."""
 
-    def checkpoint(self) -> "Checkpoint":
-        from rewardserve.model.formats import read_checkpoint  # Late, so that a bad setting need not wait for torch.
-
-        checkpoint = read_checkpoint(self.path, self, self.backbone)
+    @model_validator(mode="after")
+    def _check_one_scale(self) -> Self:
         if self.standardize and (self.mean, self.std) != (0, 1):
-            raise SetupError("give standardize, or mean and std, not both")
-        if self.standardize and not (checkpoint.moments and checkpoint.moments[1] > 0):
-            raise SetupError(f"standardize: {self.path} records no mean and std; state them as mean and std")
-        return checkpoint
+            raise ValueError("give standardize, or mean and std, not both")
+        return self
+
+    def source(self) -> ModelSource:
+        options = ModelOptions(**self.model_dump(include=set(ModelOptions.model_fields)))
+        return ModelSource(self.path, options, self.backbone)
 
     def build(self, name: str, model: "ModelReward | None", parts: Mapping[str, Reward]) -> Reward:
         assert model
-        if not self.standardize:
-            return model
-        mean, std = model.facts["moments"]
-        return replace(model, settings=self.model_copy(update={"mean": mean, "std": std}))
+        if self.standardize:
+            mean, std = model.facts["moments"]
+            model.settings = self.model_copy(update={"mean": mean, "std": std})
+        return model

@@ -1,4 +1,4 @@
-"""The GPU path. All but its two kernels runs here on a CPU; the last tests need a GPU."""
+"""transformers' own layers on a GPU. All of that path but its two kernels runs here on a CPU."""
 
 from functools import cache
 from itertools import pairwise
@@ -9,11 +9,11 @@ import torch
 from hypothesis import given, settings
 from pytest import approx
 
+from rewardserve.backends import architectures
 from rewardserve.backends.backbone import Backbone
-from rewardserve.backends.cpu.products import compile_layers
-from rewardserve.backends.cuda import varlen as cuda
+from rewardserve.backends.cuda import graphs, varlen
+from rewardserve.backends.packed import make_store
 from rewardserve.backends.tree import fold
-from rewardserve.engine.packed import make_store
 from rewardserve.model.arrays import ints
 from tests import tiny
 from tests.backends.test_exactness import COMPLETIONS, PROMPT
@@ -22,7 +22,6 @@ from tests.plain import Plain
 from tests.servers import serving
 
 UNCAPPED = sorted(set(tiny.PACKED) - {"gemma2"})
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def stand_in(q, k, v, query_edges, key_edges, most_queries, most_keys, *, scale, window_size, top_left=False):
@@ -56,9 +55,9 @@ def graphed(paths):
     def make(architecture):
         backbone = Backbone(Plain(paths(architecture)).model)
         backbone.pack(True)
-        eager = cuda.VarlenForward(backbone, make_store(backbone, 300).fill_(torch.nan), stand_in)
-        sizes = [cuda.Size(8, 24, 3), cuda.Size(24, 60, 5)]
-        return cuda.GraphedForward(eager, rerun, sizes), Plain(paths(architecture)).model.base_model
+        eager = varlen.VarlenForward(backbone, make_store(backbone, 300).fill_(torch.nan), stand_in)
+        sizes = [varlen.Size(8, 24, 3), varlen.Size(24, 60, 5)]
+        return varlen.GraphedForward(eager, rerun, sizes), Plain(paths(architecture)).model.base_model
 
     return make
 
@@ -70,7 +69,7 @@ def graphed(paths):
 def test_variable_length_batches_and_their_padding_for_graphs(graphed, architecture, sequences):
     forward, plain = graphed(architecture)
     runs, paths = fold([ints(sequence) for sequence in sequences])
-    features = torch.cat([forward(part) for part in (runs[:1], runs[1:3], runs[3:]) if part])
+    features = torch.cat([forward(part).clone() for part in (runs[:1], runs[1:3], runs[3:]) if part])
     for sequence, path in zip(sequences, paths, strict=True):
         expected = plain(torch.tensor([sequence])).last_hidden_state[0]
         torch.testing.assert_close(features[path], expected, atol=1e-4, rtol=0)
@@ -82,26 +81,26 @@ def test_a_batch_never_reads_a_value_back_to_the_host(paths, architecture):
     # A meta tensor has no values, so any such read raises.
     backbone = Backbone(Plain(paths(architecture), dtype=torch.bfloat16).model.to("meta"))
     backbone.pack(True)
-    forward = cuda.VarlenForward(backbone, make_store(backbone, 20), cuda.flash_kernel())
+    forward = varlen.VarlenForward(backbone, make_store(backbone, 20), varlen.flash_kernel())
     assert forward(fold([ints([5, 6, 7]), ints([5, 6, 8, 9])])[0]).shape == (5, 32)
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "gpt2"])
 @torch.inference_mode()
 def test_layers_compile_once_for_all_layers_and_batch_sizes(tmp_path, architecture):
-    graphs = []
+    compiled = []
     torch.compiler.reset()
     layers = {"layer_types": ["full_attention"] * 12} if architecture == "qwen3" else {}
     path = tiny.save(tmp_path, architecture, num_hidden_layers=12, scale_attn_by_inverse_layer_idx=False, **layers)
     backbone, plain = Backbone(Plain(path).model), Plain(path).model.base_model
     backbone.pack(True)
-    compile_layers(backbone, backend=lambda graph, _: graphs.append(graph) or graph)
-    forward, counts = cuda.VarlenForward(backbone, make_store(backbone, 100), stand_in), []
+    varlen.compile_layers(backbone, backend=lambda graph, _: compiled.append(graph) or graph)
+    forward, counts = varlen.VarlenForward(backbone, make_store(backbone, 100), stand_in), []
     for length in (11, 29, 50):
         ids = np.arange(5, 5 + length)
         expected = plain(torch.tensor(ids)[None]).last_hidden_state[0]
         torch.testing.assert_close(forward(fold([ids])[0]), expected, atol=1e-4, rtol=0)
-        counts.append(len(graphs))
+        counts.append(len(compiled))
     assert 0 < counts[0] == counts[-1] <= 8
 
 
@@ -116,37 +115,12 @@ def test_layers_compile_once_for_all_layers_and_batch_sizes(tmp_path, architectu
     ids=["all is well", "capture fails", "a graph ignores its inputs", "the kernel aligns wrongly"],
 )
 def test_the_check_at_load_passes_over_a_wrong_kernel_and_says_so(paths, monkeypatch, caplog, kernel, capture, chosen):
-    monkeypatch.setattr(cuda, "has_flash_kernel", lambda _: True)
-    monkeypatch.setattr(cuda, "flash_kernel", lambda: kernel)
-    monkeypatch.setattr(cuda, "graph_capture", lambda: capture)
+    monkeypatch.setattr(varlen, "has_flash_kernel", lambda _: True)
+    monkeypatch.setattr(varlen, "flash_kernel", lambda: kernel)
+    monkeypatch.setattr(graphs, "graph_capture", lambda: capture)
+    monkeypatch.setitem(architectures._BY_MODEL_TYPE, "qwen3", architectures.Abilities(shares_prefixes=True))
     with serving(paths("qwen3")) as server:
         assert server.models()["only"]["attention"] == chosen
         scores = server.scores(prompt=PROMPT, completions=COMPLETIONS)
     assert scores == approx([Plain(paths("qwen3")).score(PROMPT, each) for each in COMPLETIONS], abs=1e-4)
     assert ("is not used" in caplog.text) == (chosen != "varlen+graphs")
-
-
-@needs_gpu
-@pytest.mark.parametrize("architecture", tiny.PACKED)
-def test_on_a_gpu_in_float32(paths, architecture):
-    torch.compiler.reset()
-    with serving(paths(architecture), device="cuda", dtype="float32") as server:
-        assert server.models()["only"]["path"] == "packed"
-        scores = server.scores(prompt=PROMPT, completions=COMPLETIONS)
-    assert scores == approx([Plain(paths(architecture)).score(PROMPT, each) for each in COMPLETIONS], abs=1e-4)
-
-
-@needs_gpu
-@pytest.mark.parametrize("architecture", UNCAPPED)
-def test_on_a_gpu_in_bfloat16(paths, architecture):
-    torch.compiler.reset()
-    path, completions = paths(architecture), [f"The answer is {n}. " * (1 + n % 9) for n in range(200)]
-    exact, half = (
-        np.array([plain.score(PROMPT, each) for each in completions])
-        for plain in (Plain(path), Plain(path, dtype=torch.bfloat16))
-    )
-    with serving(path, device="cuda") as server:
-        assert server.models()["only"]["attention"] == "varlen+graphs"
-        singly = [server.scores(prompt=PROMPT, completion=each)[0] for each in completions[:50]]
-        ours = np.array(singly + server.scores(prompt=PROMPT, completions=completions[50:]))
-    assert np.linalg.norm(ours - exact) <= np.linalg.norm(half - exact)

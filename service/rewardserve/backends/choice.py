@@ -1,0 +1,192 @@
+"""From weights to the fastest backend that passes the check at load."""
+
+import gc
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from rewardserve.backends.architectures import abilities_of
+from rewardserve.backends.backbone import Backbone
+from rewardserve.backends.budgets import Budgets
+from rewardserve.backends.check import CHECK_SLOTS, ParityCheck
+from rewardserve.backends.cpu import int8, onednn
+from rewardserve.backends.cpu.kernels import CpuForward
+from rewardserve.backends.cpu.products import PrepackedLinear, swap_products
+from rewardserve.backends.cuda import graphs, varlen
+from rewardserve.backends.fused import WIDE, FusedDecoder
+from rewardserve.backends.packed import BlockForward, Forward, PackedBackend, make_store
+from rewardserve.backends.padded import PaddedBackend
+from rewardserve.config import EngineOptions
+from rewardserve.errors import SetupError
+from rewardserve.model.checkpoint import load_model, unmapped
+from rewardserve.model.device import choose_dtype, has_fast_kernels
+from rewardserve.model.files import Folder
+from rewardserve.model.heads import Heads
+
+log = logging.getLogger(__name__)
+
+Backend = PackedBackend | PaddedBackend
+
+
+class Weights:
+    """A checkpoint's model on its device. Tuning spoils it, so it is loaded again for the next path down."""
+
+    def __init__(self, folder: Folder, model_class: Any, device: torch.device, options: EngineOptions) -> None:
+        self.folder, self._model_class, self._device = folder, model_class, device
+        self._spread = options.device == "spread"
+        self.stock_dtype = choose_dtype(options.dtype, device)
+        self.on_triton = has_fast_kernels(device) or os.environ.get("TRITON_INTERPRET") == "1"
+        fits = abilities_of(folder.config.get_text_config().model_type).fits_fused_layer and not self._spread
+        self.fused_dtypes = [self.stock_dtype] if fits and (self.on_triton or device.type == "cpu") else []
+        if self.fused_dtypes and self.stock_dtype != torch.float32 and options.dtype != "bfloat16":
+            # float16 has three more bits. Only the fused layer notices when it overflows.
+            self.fused_dtypes, self.stock_dtype = [torch.float16, WIDE], WIDE
+        self.model: PreTrainedModel | None = None
+        """Only until the first path is tried, for its head."""
+        self._load([*self.fused_dtypes, self.stock_dtype][0])
+
+    def take(self, dtype: torch.dtype) -> tuple[Backbone, ParityCheck]:
+        """An untouched backbone, and the check that its faster forms must pass."""
+        if self.model is None:
+            log.warning("%s: loading it again, for the next path down", self.folder.source)
+            del self.backbone
+            gc.collect()  # A model holds cycles, and two copies may not fit.
+            torch.cuda.empty_cache()
+            self._load(dtype)
+        self.model = None
+        return self.backbone, ParityCheck(self.backbone, self.folder.tokenizer, self.folder.max_length)
+
+    def _load(self, dtype: torch.dtype) -> None:
+        placement: dict[str, Any] = {"device_map": "auto"} if self._spread else {}
+        self.model = load_model(self.folder, self._model_class, self._device, dtype, **placement)
+        self.backbone: Backbone = Backbone(self.model, self._spread)
+
+
+@torch.inference_mode()
+def choose_backend(
+    weights: Weights, heads: Heads, budgets: Budgets, calibration: int8.Calibration | None = None
+) -> Backend:
+    """With a `calibration`, the products are quantized. Whatever goes wrong in tuning only costs its path."""
+    ways: list[tuple[torch.dtype, Callable[[_Attempt], Backend | None]]]
+    ways = [(dtype, _Attempt.fused) for dtype in weights.fused_dtypes]
+    ways.append((weights.stock_dtype, _Attempt.tuned))
+    for dtype, way in ways:
+        try:
+            if backend := way(_Attempt(*weights.take(dtype), weights, heads, budgets, calibration)):
+                return backend
+        except SetupError:
+            raise
+        except Exception as error:
+            log.warning("the %s layers failed in %s, and are not used: %s", way.__name__, dtype, error)
+    if calibration:
+        raise SetupError(f"{weights.folder.source}: quantized, it is too far from the plain forward")
+    return _Attempt(*weights.take(weights.stock_dtype), weights, heads, budgets, None).untouched()
+
+
+@dataclass
+class _Attempt:
+    backbone: Backbone
+    check: ParityCheck
+    weights: Weights
+    heads: Heads
+    budgets: Budgets
+    calibration: int8.Calibration | None
+
+    def fused(self) -> Backend | None:
+        """Our own layer."""
+        store, on_triton = self._store(), self.weights.on_triton
+        positions = min(self.weights.folder.max_length, store.shape[2])
+        decoder = FusedDecoder(self.backbone, positions, paired_channels=not on_triton)
+        backend = self._on_triton(decoder, store) if on_triton else self._on_cpu(decoder, store)
+        if backend and backend.wide and not self.check.passes_packed(backend.wide):
+            return None
+        unmapped(decoder)
+        return backend
+
+    def tuned(self) -> Backend | None:
+        """transformers' own layers, compiled or with faster products."""
+        backbone = self.backbone
+        if backbone.device.type == "cuda" and backbone.packable:
+            varlen.compile_layers(backbone)
+        elif not backbone.spread:
+            backbone.pack(backbone.packable)
+            self._tune_products(backbone.body, backbone.body.get_input_embeddings(), self._blocks)
+        unmapped(backbone)  # Only now, since tuning has replaced most of them.
+        return self._packed() if backbone.packable else self._padded()
+
+    def untouched(self) -> Backend:
+        unmapped(self.backbone)
+        return self._packed() or self._padded() or PaddedBackend(self.backbone, self.heads, alone=True)
+
+    def _on_cpu(self, decoder: FusedDecoder, store: Tensor) -> PackedBackend | None:
+        forward = CpuForward(decoder, store)
+        self._tune_products(decoder, decoder.embeddings, lambda: forward)
+        wide = CpuForward(decoder, store.view(WIDE)) if store.dtype == torch.float16 else None
+        return PackedBackend(forward, self.heads, wide, fused=True) if self._passes(forward) else None
+
+    def _on_triton(self, decoder: FusedDecoder, store: Tensor) -> PackedBackend | None:
+        # Late, since only a GPU's torch brings Triton.
+        from rewardserve.backends.cuda import forward as fused
+        from rewardserve.backends.cuda.heads import in_fixed_order
+
+        if store.is_cuda:
+            fused.fix_the_order_of_products()
+        eager = fused.TritonForward(decoder, store, self.budgets)
+        if not self._passes(eager):
+            return None
+        forward = self._graphed(eager, lambda: fused.GraphedTritonForward(eager, self.budgets, graphs.graph_capture()))
+        wide = fused.TritonForward(decoder, store.view(WIDE), self.budgets) if store.dtype == torch.float16 else None
+        backend = PackedBackend(forward, in_fixed_order(self.heads), wide, fused=True)
+        if not self.check.heads_agree(self.heads, backend.heads):
+            return None
+        return replace(backend, batch_invariant=self.check.same_bits(backend, eager.sizes))
+
+    def _packed(self) -> PackedBackend | None:
+        if not self.backbone.packable:
+            return None
+        self.backbone.pack(True)
+        blocks = self._blocks()
+        if varlen.has_flash_kernel(self.backbone):
+            eager = varlen.VarlenForward(self.backbone, blocks.store, varlen.flash_kernel())
+            if self._passes(eager):
+                sizes = [size for size in varlen.GRAPH_SIZES if size.context <= self.budgets.context_tokens]
+                forward = self._graphed(eager, lambda: varlen.GraphedForward(eager, graphs.graph_capture(), sizes))
+                return PackedBackend(forward, self.heads)
+        if self._passes(blocks):
+            return PackedBackend(blocks, self.heads)
+        self.backbone.pack(False)
+        return None
+
+    def _padded(self) -> PaddedBackend | None:
+        return PaddedBackend(self.backbone, self.heads) if self.check.passes("padded", self.backbone) else None
+
+    def _graphed(self, eager: Forward, record: Callable[[], Forward]) -> Forward:
+        try:
+            graphed = record()
+        except Exception as error:
+            log.warning("the %s+graphs path cannot be recorded, and is not used: %s", eager.name, error)
+            return eager
+        return graphed if self._passes(graphed) else eager
+
+    def _tune_products(self, model: nn.Module, embeddings: Any, make_forward: Callable[[], Forward]) -> None:
+        if self.calibration:
+            int8.quantize(model, embeddings, make_forward(), self.calibration)
+        if onednn.suits(embeddings.weight):
+            swap_products(model, PrepackedLinear)
+
+    def _passes(self, forward: Forward) -> bool:
+        return self.check.passes_packed(forward, quantized=bool(self.calibration))
+
+    def _blocks(self) -> BlockForward:
+        return BlockForward(self.backbone, self._store())
+
+    def _store(self) -> Tensor:
+        store = make_store(self.backbone, max(self.budgets.slots, CHECK_SLOTS) + 1)  # The last slot is for padding.
+        store[:, :, : self.budgets.cache_tokens] = 0  # Takes the cache's memory now, and not in the first requests.
+        return store

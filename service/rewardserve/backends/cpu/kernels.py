@@ -1,0 +1,77 @@
+"""The fused layer on a CPU. In float32 it works in place. In half precision it rounds where the GPU's kernels do."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rewardserve.backends.attention import Layer
+from rewardserve.backends.block_attention import BlockAttention
+from rewardserve.backends.fused import FusedDecoder, Norm, Rotary
+from rewardserve.backends.tree import Run
+
+_ACTIVATIONS: dict[str, Any] = {"silu": functional.silu, "gelu_tanh": partial(functional.gelu, approximate="tanh")}
+
+
+class CpuForward:
+    name = "blocks"
+
+    def __init__(self, decoder: FusedDecoder, store: Tensor) -> None:
+        """The decoder's channels must be paired."""
+        self._decoder, self.store = decoder, store
+
+    def __call__(self, runs: Sequence[Run]) -> Tensor:
+        features: Tensor = self._decoder(CpuKernels(runs, self.store))
+        return features
+
+
+class CpuKernels:
+    def __init__(self, runs: Sequence[Run], store: Tensor) -> None:
+        self._attention = BlockAttention(runs, store.device, store)
+        self.ids, self.dtype = self._attention.ids, store.dtype
+
+    def product(self, linear: Any, x: Tensor) -> Tensor:
+        if x.dtype == torch.float32 or x.dtype == linear.weight.dtype == torch.bfloat16:
+            y: Tensor = linear(x)
+            return y
+        # Few CPUs have float16 units. Those of a GPU also sum in float32.
+        bias = None if linear.bias is None else linear.bias.float()
+        return functional.linear(x.float(), linear.weight.float(), bias).to(x.dtype)
+
+    def add_norm(
+        self, residual_TE: Tensor, update_TE: Tensor | None, update_norm: Norm | None, norm: Norm, dtype: torch.dtype
+    ) -> Tensor:
+        if update_TE is not None:
+            residual_TE += _normed(update_TE.float(), update_norm) if update_norm else update_TE
+        return _normed(residual_TE, norm).to(dtype)
+
+    def attend(self, layer: Layer, rotary: Rotary, qkv: Tensor) -> Tensor:
+        heads = [rotary.heads, rotary.key_heads, rotary.key_heads]
+        qkv = qkv.float().view(len(qkv), sum(heads), -1)
+        qk = qkv[:, : sum(heads[:2])]
+        if rotary.norm:
+            qk *= _inverse_rms(qk, rotary.norm.epsilon)
+            for part, gain in zip(qk.split(heads[:2], dim=1), rotary.norm.gain, strict=True):
+                part *= gain
+        turns = torch.view_as_complex(rotary.turns.index_select(0, self._attention.positions).view(len(qk), 1, -1, 2))
+        torch.view_as_complex(qk.unflatten(-1, (-1, 2))).mul_(turns)
+        if self.dtype != torch.float32:  # A softmax would make a finite weight of an infinite key.
+            qkv = qkv.to(self.dtype).nan_to_num_(torch.nan, torch.nan, torch.nan)
+        return self._attention(layer, *qkv.split(heads, dim=1)).flatten(1)
+
+    def gate(self, gate_up: Tensor, activation: str) -> Tensor:
+        gate, up = gate_up.float().chunk(2, dim=-1)
+        gated: Tensor = _ACTIVATIONS[activation](gate).mul_(up)
+        return gated.to(self.dtype)
+
+
+def _normed(x: Tensor, norm: Norm) -> Tensor:
+    return (x * _inverse_rms(x, norm.epsilon)).mul_(norm.gain)
+
+
+def _inverse_rms(x: Tensor, epsilon: float) -> Tensor:
+    length: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    return length.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()

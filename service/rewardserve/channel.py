@@ -1,0 +1,150 @@
+"""Calls between two of the server's processes, over a socket pair that no other process can reach.
+
+Each call has a number, and only the reply that names it is taken for its own. When one side dies, the other's calls
+fail at once, and the work that it was doing for that side is dropped.
+"""
+
+import asyncio
+import inspect
+import logging
+import pickle
+import socket
+import struct
+import sys
+from concurrent.futures import Future
+from functools import partial
+from itertools import count
+from typing import Any, Self
+
+from rewardserve.errors import Overloaded, RewardserveError
+
+log = logging.getLogger(__name__)
+
+_LENGTH = struct.Struct("<Q")
+_CALL, _CANCEL, _RETURN, _RAISE = range(4)
+_PICKLE_FRAMES_PER_LEVEL = 4
+
+_Work = asyncio.Future[Any] | Future[Any]
+
+
+class Channel(asyncio.Protocol):
+    def __init__(self, peer: str, handler: object) -> None:
+        self.handler = handler
+        """The other side calls its methods. They may give a value, a coroutine or a future."""
+        self._peer, self._loop, self._numbers = peer, asyncio.get_running_loop(), count()
+        self.closed = asyncio.Event()
+        self._waiting: dict[int, asyncio.Future[Any]] = {}
+        self._working: dict[int, _Work] = {}
+        self._unread, self._unsent = bytearray(), list[bytes]()
+
+    @classmethod
+    async def open(cls, end: socket.socket, peer: str, handler: object = None) -> Self:
+        """`peer` names the other side in errors."""
+        loop = asyncio.get_running_loop()
+        _, channel = await loop.create_unix_connection(lambda: cls(peer, handler), sock=end)
+        return channel
+
+    def call(self, method: str, *arguments: Any) -> asyncio.Future[Any]:
+        """Cancelling the result cancels the other side's work."""
+        if self.closed.is_set():
+            raise self._gone()
+        number = next(self._numbers)
+        self._send(_CALL, number, (method, arguments))
+        reply = self._waiting[number] = self._loop.create_future()
+        reply.add_done_callback(partial(self._forget, number))
+        return reply
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set()
+        for reply in self._waiting.values():
+            if not reply.done():
+                reply.set_exception(self._gone())
+        for work in list(self._working.values()):
+            work.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        unread, start = self._unread, 0
+        unread += data
+        while len(unread) - start >= _LENGTH.size:
+            end = start + _LENGTH.size + _LENGTH.unpack_from(unread, start)[0]
+            if end > len(unread):
+                break
+            self._receive(*pickle.loads(unread[start + _LENGTH.size : end]))
+            start = end
+        del unread[:start]
+
+    def _receive(self, kind: int, number: int, content: Any) -> None:
+        if kind == _CALL:
+            self._begin(number, *content)
+        elif kind == _CANCEL:
+            if number in self._working:
+                self._working[number].cancel()
+        elif number in self._waiting and not self._waiting[number].done():
+            reply = self._waiting[number]
+            (reply.set_result if kind == _RETURN else reply.set_exception)(content)
+
+    def _begin(self, number: int, method: str, arguments: tuple[Any, ...]) -> None:
+        try:
+            work = getattr(self.handler, method)(*arguments)
+        except Exception as error:
+            self._fail(number, error)
+            return
+        if isinstance(work, Future):  # Another thread finishes it.
+            self._working[number] = work
+            work.add_done_callback(lambda done: self._loop.call_soon_threadsafe(self._answer, number, done))
+        elif inspect.isawaitable(work):
+            task = self._working[number] = asyncio.ensure_future(work)
+            task.add_done_callback(partial(self._answer, number))
+        else:
+            self._send(_RETURN, number, work)
+
+    def _answer(self, number: int, work: _Work) -> None:
+        del self._working[number]
+        if work.cancelled():
+            self._send(_RAISE, number, Overloaded("the work was dropped"))
+            return
+        try:
+            self._send(_RETURN, number, work.result())
+        except Exception as error:
+            self._fail(number, error)
+
+    def _fail(self, number: int, error: Exception) -> None:
+        if not isinstance(error, RewardserveError):
+            log.exception("a call from %s failed", self._peer)
+            error = RewardserveError(f"{type(error).__name__}; the server's log has its place")
+        self._send(_RAISE, number, error)
+
+    def _forget(self, number: int, reply: asyncio.Future[Any]) -> None:
+        del self._waiting[number]
+        if reply.cancelled():
+            self._send(_CANCEL, number, None)
+
+    def _send(self, kind: int, number: int, content: Any) -> None:
+        data = _pickled((kind, number, content))
+        if not self._unsent:  # One write for all that this turn of the loop has to say.
+            self._loop.call_soon(self._flush)
+        self._unsent += _LENGTH.pack(len(data)), data
+
+    def _flush(self) -> None:
+        data = b"".join(self._unsent)
+        self._unsent.clear()
+        if not self._transport.is_closing():
+            self._transport.write(data)
+
+    def _gone(self) -> Overloaded:
+        return Overloaded(f"{self._peer} has died")
+
+
+def _pickled(message: object) -> bytes:
+    try:
+        return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    except RecursionError:  # Whatever JSON could be parsed must reach its reward, which has its own limit.
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(_PICKLE_FRAMES_PER_LEVEL * limit)
+        try:
+            return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        finally:
+            sys.setrecursionlimit(limit)

@@ -1,0 +1,95 @@
+"""The models on one backbone, on their way from checkpoints to one engine."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from rewardserve.backends.budgets import Footprint, plan_budgets
+from rewardserve.backends.choice import Weights
+from rewardserve.config import EngineOptions
+from rewardserve.engine.engine import Engine
+from rewardserve.engine.protocol import LoadedModel, ModelSource, Parcel
+from rewardserve.engine.quantization import ErrorMeter
+from rewardserve.engine.startup import start_engine
+from rewardserve.errors import ItemError, SetupError
+from rewardserve.model.checkpoint import Checkpoint
+from rewardserve.model.heads import Heads
+from rewardserve.model.probes import PROBES
+from rewardserve.model.rendering.renderer import Renderer
+
+log = logging.getLogger(__name__)
+
+
+class Group:
+    """It starts in two steps, since budgets can only be set once every backbone's weights are loaded."""
+
+    def __init__(
+        self,
+        checkpoints: Mapping[str, Checkpoint],
+        sources: Mapping[str, ModelSource],
+        options: EngineOptions,
+        device: torch.device,
+    ) -> None:
+        self.names, self._checkpoints, self._options, self._device = list(checkpoints), checkpoints, options, device
+        first = checkpoints[self.names[0]]
+        folder = first.folder
+        self._tokenizer = Parcel(folder.tokenizer)
+        self._renderers = {}
+        for name, checkpoint in checkpoints.items():
+            limit = sources[name].options.max_length or folder.max_length
+            if limit > folder.max_length:
+                raise SetupError(f"max_length is {limit}, and {folder.source} takes at most {folder.max_length}")
+            self._renderers[name] = Renderer(folder.tokenizer, checkpoint.spec, limit)
+        self._weights = Weights(folder, first.model_class, device, options)
+        model = self._weights.model
+        assert model is not None
+        heads = [(checkpoint.load_head(model), checkpoint.spec.outputs) for checkpoint in checkpoints.values()]
+        self._heads, self.needs = Heads(heads, model.device), Footprint.of(self._weights.backbone)
+        self._meter: ErrorMeter | None = None
+
+    def start(self, spare: int, worker: Executor) -> Engine:
+        options, longest = self._options, max(renderer.max_length for renderer in self._renderers.values())
+        budgets = plan_budgets(options, self._device.type, self.needs, spare, longest)
+        for name, renderer in self._renderers.items():
+            if budgets.slots < renderer.max_length:
+                log.warning("%s: memory limits an item to %d tokens; see --max-memory-mb", name, budgets.slots)
+                renderer.max_length = budgets.slots
+        if options.quantize:
+            self._meter = ErrorMeter(self._weights.backbone, self._heads, self._renderers)
+        calibration = self._meter.calibration if self._meter else None
+        engine = start_engine(self._weights, self._heads, budgets, worker, options.queue_tokens, calibration)
+        del self._weights  # What the backend has not taken of them is of no more use.
+        return engine
+
+    async def probe(self, name: str, engine: Engine) -> None:
+        """Refuses weights that have diverged."""
+        items = []
+        for sample in PROBES:
+            with suppress(ItemError):
+                items.append(self._renderers[name].render(sample, truncate="completion"))
+        outputs = await asyncio.wrap_future(engine.submit(items))
+        if not items or any(isinstance(rows, ItemError) for rows in outputs.items):
+            raise SetupError(f"{name} gives no finite score for ordinary text")
+
+    async def describe(self, name: str, number: int, engine: Engine, fingerprint: str) -> LoadedModel:
+        checkpoint, renderer = self._checkpoints[name], self._renderers[name]
+        facts: dict[str, Any] = {
+            "family": checkpoint.family,
+            "device": "spread" if self._options.device == "spread" else str(self._device),
+            "batch_tokens": engine.batch_tokens,
+            "queue_tokens": engine.queue_tokens,
+            **engine.runner.describe(),
+        }
+        if self._meter:
+            facts["quantization"] = await self._meter.measure(name, engine)
+        if checkpoint.moments:
+            facts["moments"] = checkpoint.moments
+        if checkpoint.folder.is_regression:
+            facts["regression"] = True
+        columns = self._heads.columns[self.names.index(name)]
+        return LoadedModel(number, columns, fingerprint, renderer.spec, self._tokenizer, renderer.max_length, facts)

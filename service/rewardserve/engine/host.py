@@ -1,0 +1,141 @@
+"""The engines of one server, in this process: loading them, running them, and freeing them."""
+
+import asyncio
+import gc
+import logging
+import threading
+import time
+import weakref
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from itertools import count
+from operator import attrgetter
+
+import torch
+
+from rewardserve.backends.budgets import spare_memory
+from rewardserve.config import ServerOptions
+from rewardserve.engine import allocator
+from rewardserve.engine.engine import Engine
+from rewardserve.engine.group import Group
+from rewardserve.engine.protocol import EngineStatus, LoadedModel, ModelSource, Outputs
+from rewardserve.engine.startup import model_thread
+from rewardserve.errors import Overloaded, RewardserveError, SetupError, about_reward
+from rewardserve.model.checkpoint import Checkpoint
+from rewardserve.model.device import choose_device
+from rewardserve.model.formats import read_checkpoint, read_language_model
+from rewardserve.model.rendered import Rendered
+
+log = logging.getLogger(__name__)
+
+
+class EngineHost:
+    def __init__(self, options: ServerOptions, on_batch: Callable[[str, int, float], None]) -> None:
+        """`on_batch` gets the name of the backbone's first reward, the batch's tokens, and its seconds."""
+        self.engines: dict[int, Engine] = {}
+        self._options, self._on_batch, self._numbers = options, on_batch, count()
+        self._worker, self._files = model_thread(), ThreadPoolExecutor(4, "files")
+        self._share: int | None = None
+        watch = partial(_watch, weakref.ref(self), options.stuck_seconds)
+        threading.Thread(target=watch, name="watchdog", daemon=True).start()
+
+    async def load(self, sources: Mapping[str, ModelSource], probe: bool) -> dict[str, LoadedModel]:
+        known = set(self.engines)
+        try:
+            return await self._load(sources, probe)
+        except RewardserveError as error:
+            failure = type(error)(*error.args)
+        except Exception as error:
+            log.exception("loading failed")
+            failure = SetupError(f"loading failed: {error!r}")
+        finally:
+            gc.enable()
+        await self.unload(self.engines.keys() - known)  # Outside the handlers, whose traceback holds the weights.
+        raise failure
+
+    async def unload(self, engines: Collection[int]) -> None:
+        while not all(self.engines[number].idle for number in engines):
+            await asyncio.sleep(0.01)
+        old = [weakref.ref(self.engines.pop(number)) for number in engines]
+        await asyncio.wrap_future(self._worker.submit(_free_memory))
+        if any(engine() for engine in old):
+            log.warning("the old weights are still in use, and are freed later")
+
+    def submit(self, engine: int, items: Sequence[Rendered]) -> Future[Outputs]:
+        if engine not in self.engines:
+            raise Overloaded("the weights that the request was rendered for are gone")
+        return self.engines[engine].submit(items)
+
+    def run(self, engine: int, items: Sequence[Rendered]) -> Awaitable[Outputs]:
+        return asyncio.wrap_future(self.submit(engine, items))
+
+    async def status(self) -> dict[int, EngineStatus]:
+        return {number: engine.status() for number, engine in self.engines.copy().items()}
+
+    def check_progress(self, stuck_seconds: float) -> None:
+        """The engines share one thread, so all are lost if one is stuck."""
+        engines, now = list(self.engines.values()), time.monotonic()
+        if any(now - (engine.busy_since or now) > stuck_seconds for engine in engines):
+            for engine in engines:
+                engine.abandon(f"the model's worker is stuck: a batch has taken over {stuck_seconds:g} seconds")
+
+    async def _load(self, sources: Mapping[str, ModelSource], probe: bool) -> dict[str, LoadedModel]:
+        on_thread = asyncio.get_running_loop().run_in_executor
+        checkpoints = {name: await on_thread(self._files, _read, name, source) for name, source in sources.items()}
+        stamps = [checkpoint.stamps for checkpoint in checkpoints.values()]
+        hashing = {name: self._files.submit(attrgetter("fingerprint"), each) for name, each in checkpoints.items()}
+        # Batches wait meanwhile: transformers changes torch's process-wide defaults while it loads.
+        groups = await on_thread(self._worker, self._start, sources, checkpoints)
+        models = {}
+        for number, group in groups.items():
+            engine = self.engines[number]
+            for name in group.names:
+                if probe:
+                    await group.probe(name, engine)
+                models[name] = await group.describe(name, number, engine, await asyncio.wrap_future(hashing[name]))
+            engine.on_batch = partial(self._on_batch, group.names[0])
+        if stamps != [checkpoint.stamps for checkpoint in checkpoints.values()]:
+            raise SetupError("the weights were written to while they were being loaded")
+        return {name: models[name] for name in checkpoints}
+
+    def _start(self, sources: Mapping[str, ModelSource], checkpoints: dict[str, Checkpoint]) -> dict[int, Group]:
+        device = choose_device(self._options.device)
+        sharing: dict[object, dict[str, Checkpoint]] = defaultdict(dict)
+        for name, checkpoint in checkpoints.items():
+            sharing[tuple(checkpoint.folder.weight_files), checkpoint.model_class][name] = checkpoint
+        groups = {next(self._numbers): Group(group, sources, self._options, device) for group in sharing.values()}
+        if self._share is None:  # New weights get the budgets of those that they replace.
+            weights = sum(group.needs.weights for group in groups.values())
+            self._share = spare_memory(self._options, device, weights) // len(groups)
+        for number, group in groups.items():
+            self.engines[number] = group.start(self._share, self._worker)
+        _free_memory()
+        return groups
+
+
+def _read(name: str, source: ModelSource) -> Checkpoint:
+    with about_reward(name):
+        if source.choices:
+            return read_language_model(source.path, source.choices)
+        checkpoint = read_checkpoint(source.path, source.options, source.backbone)
+        if source.options.standardize and not (checkpoint.moments and checkpoint.moments[1] > 0):
+            raise SetupError(f"standardize: {source.path} records no mean and std; state them as mean and std")
+        return checkpoint
+
+
+def _free_memory() -> None:
+    """Models hold cycles, so only a full collection frees one. What it leaves is long-lived, and not walked again."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
+    torch.cuda.empty_cache()
+    allocator.release_freed_memory()
+
+
+def _watch(host: "weakref.ref[EngineHost]", stuck_seconds: float) -> None:
+    while alive := host():
+        alive.check_progress(stuck_seconds)
+        del alive
+        time.sleep(min(1, stuck_seconds / 2))

@@ -1,0 +1,65 @@
+"""The two ends of the way to engines that have a process of their own. Only ids and positions go there."""
+
+from collections.abc import Awaitable, Collection, Mapping, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rewardserve.channel import Channel
+from rewardserve.engine.protocol import EngineStatus, LoadedModel, ModelSource, Outputs
+from rewardserve.errors import Overloaded
+from rewardserve.model.arrays import Ints
+from rewardserve.model.rendered import Rendered
+
+if TYPE_CHECKING:
+    from rewardserve.engine.host import EngineHost
+
+_Item = tuple[bytes, bytes, bytes | None]
+
+
+class EngineProxy:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    async def load(self, sources: Mapping[str, ModelSource], probe: bool) -> dict[str, LoadedModel]:
+        models: dict[str, LoadedModel] = await self._channel.call("load", sources, probe)
+        return models
+
+    async def unload(self, engines: Collection[int]) -> None:
+        await self._channel.call("unload", engines)
+
+    def run(self, engine: int, items: Sequence[Rendered]) -> Awaitable[Outputs]:
+        sent = [
+            (item.ids.tobytes(), item.positions.tobytes(), None if item.type_ids is None else item.type_ids.tobytes())
+            for item in items
+        ]
+        return self._channel.call("run", engine, sent)
+
+    async def status(self) -> dict[int, EngineStatus]:
+        try:
+            status: dict[int, EngineStatus] = await self._channel.call("status")
+        except Overloaded:
+            return {}
+        return status
+
+
+class EngineService:
+    """What the proxy's calls reach."""
+
+    def __init__(self, host: "EngineHost") -> None:
+        self._host, self.load, self.unload, self.status = host, host.load, host.unload, host.status
+
+    def ping(self) -> None:
+        pass
+
+    def run(self, engine: int, sent: list[_Item]) -> Future[Outputs]:
+        items = [
+            Rendered(_ints(ids), _ints(positions), type_ids=None if types is None else _ints(types))
+            for ids, positions, types in sent
+        ]
+        return self._host.submit(engine, items)
+
+
+def _ints(data: bytes) -> Ints:
+    return np.frombuffer(data, np.int64)

@@ -1,0 +1,127 @@
+"""A front's process: HTTP, rendering and read-out for the connections that it is handed."""
+
+import asyncio
+import gc
+import socket
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from ctypes import c_int64
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+
+from rewardserve.api.app import create_app
+from rewardserve.api.metrics import Metrics
+from rewardserve.api.server import allow_many_connections, uvicorn_config
+from rewardserve.api.service import Service
+from rewardserve.api.traffic import Traffic
+from rewardserve.channel import Channel
+from rewardserve.config import Config, ScoreOptions
+from rewardserve.data.sample import Sample
+from rewardserve.engine.protocol import Engines, LoadedModel, Parcel
+from rewardserve.engine.proxy import EngineProxy
+from rewardserve.model.rendering.policy import Policy
+from rewardserve.processes.child import Ends, on_arrival
+from rewardserve.rewards.catalog import Catalog
+from rewardserve.rewards.loading import read_settings
+from rewardserve.rewards.protocol import RewardSettings, Scores
+
+
+@dataclass(frozen=True)
+class Common:
+    """What a front has in common with the server's other processes."""
+
+    config: Config
+    traffic: Traffic
+    version: c_int64
+    metrics_folder: Path
+    engine_pid: int
+
+
+@dataclass
+class _SharedReward:
+    """One that runs in the supervisor."""
+
+    name: str
+    kind: str
+    settings: RewardSettings
+    fingerprint: str
+    supervisor: Channel
+
+    def describe(self) -> dict[str, Any]:
+        return {}
+
+    async def score(self, samples: Sequence[Sample], options: ScoreOptions) -> Scores:
+        scores: Scores = await self.supervisor.call("score", self.name, samples, options)
+        return scores
+
+
+class _Server(uvicorn.Server):
+    """It has no port and no signals of its own."""
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+    async def take(self, connection: socket.socket) -> None:
+        protocol: Any = self.config.http_protocol_class
+        make = partial(protocol, config=self.config, server_state=self.server_state, app_state=self.lifespan.state)
+        await asyncio.get_running_loop().connect_accepted_socket(make, connection)
+
+
+class _Front:
+    """What the supervisor calls, in this order."""
+
+    supervisor: Channel
+
+    def __init__(self, common: Common, engines: Engines, door: socket.socket) -> None:
+        self._common, self._engines, self._door = common, engines, door
+        self._settings = read_settings(common.config)
+        if any(each.source() for each in self._settings.values()):
+            import_module("rewardserve.rewards.models.reward")  # Now, while the engine loads.
+
+    def set_up(self, fingerprints: Mapping[str, str], policy: Parcel[Policy | None]) -> None:
+        common, settings = self._common, self._settings
+        shared = {
+            name: _SharedReward(name, settings[name].type, settings[name], fingerprint, self.supervisor)
+            for name, fingerprint in fingerprints.items()
+        }
+        self._catalog = Catalog(settings, shared, self._engines, common.version)
+        metrics, reload = Metrics(common.metrics_folder, common.engine_pid), partial(self.supervisor.call, "reload")
+        service = Service(self._catalog, reload, metrics, common.traffic, policy.value)
+        self._server = _Server(uvicorn_config(create_app(service, common.config.server)))
+
+    async def prepare(self, version: int, models: Mapping[str, LoadedModel]) -> list[str]:
+        return await self._catalog.prepare(version, models)
+
+    async def open(self) -> None:
+        self._serving = asyncio.create_task(self._server.serve(sockets=[]))
+        while not (self._server.started or self._serving.done()):
+            await asyncio.sleep(0.001)
+        gc.freeze()
+        on_arrival(self._door, self._server.take)
+
+    def ping(self) -> None:
+        pass
+
+    async def finish_swap(self) -> None:
+        await self._catalog.finish_swap()
+        gc.unfreeze()  # The old renderers hold cycles.
+        gc.collect()
+        gc.freeze()
+
+    async def close(self) -> None:
+        """Returns once the last replies have been sent."""
+        self._server.should_exit = True
+        await self._serving
+
+
+async def main(ends: Ends, common: Common, to_engine: socket.socket) -> None:
+    allow_many_connections()
+    front = _Front(common, EngineProxy(await Channel.open(to_engine, "the engine's process")), ends.door)
+    front.supervisor = await Channel.open(ends.channel, "the supervisor", front)
+    await front.supervisor.closed.wait()
