@@ -7,10 +7,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.request import urlopen
+
+import psutil
 
 
 @dataclass
@@ -27,10 +29,22 @@ class Server:
         with urlopen(f"{self.url}/metrics") as reply:
             return sum(map(float, re.findall(rb"rewardserve_batch_seconds_sum\S* (\S+)", reply.read())))
 
+    def processes(self) -> list[psutil.Process]:
+        top = psutil.Process(self.pid)
+        return [top, *top.children(recursive=True)]
+
+    def logged_pids(self, message: str) -> list[int]:
+        """Of the log's lines that match, oldest first."""
+        return [int(pid) for pid in re.findall(rf'"{message}", "pid": (\d+)', self.log())]
+
     def memory_mb(self, field: str = "VmHWM") -> float:
-        """Linux's peak resident memory, or with VmRSS, the present one."""
-        lines = Path(f"/proc/{self.pid}/status").read_text().splitlines()
-        return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
+        """Linux's peak resident memory, or with VmRSS, the present one, summed over its processes."""
+        kilobytes = 0
+        for process in self.processes():
+            with suppress(OSError):  # It may have ended.
+                found = re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+                kilobytes += int(found[1]) if found else 0
+        return kilobytes * 1024 / 1e6
 
 
 @contextmanager

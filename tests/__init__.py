@@ -1,0 +1,3 @@
+from tests.kernels import import_kernels
+
+import_kernels()

@@ -6,9 +6,10 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import httpx
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from rewardserve.api.app import create_app
@@ -76,6 +77,7 @@ def serve_command(*arguments, env=None):
                 log += (line := process.stderr.readline())
                 assert line, log
             with Client(found[1]) as client:
+                client.start_log = log
                 yield client, process
         finally:
             process.kill()
@@ -86,6 +88,14 @@ def eventually(condition, seconds=30):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.005)
+
+
+def running(processes):
+    def runs(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    return list(filter(runs, processes))
 
 
 def free_port():

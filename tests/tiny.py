@@ -98,7 +98,8 @@ def tool_use(city, result="Sunny", answer="Fine"):
     ]
 
 
-def save(path, architecture="llama", head="sequence", labels=1, tokenizer=None, seed=0, **changes):
+def save(path, architecture="llama", head="sequence", labels=1, tokenizer=None, seed=0, bfloat16=False, **changes):
+    """With `bfloat16`, its weights have no more digits than that type, as those of real checkpoints."""
     tokenizer = tokenizer or byte_tokenizer()
     settings = {
         "vocab_size": 400,
@@ -119,6 +120,8 @@ def save(path, architecture="llama", head="sequence", labels=1, tokenizer=None, 
         for weight in model.parameters():
             if weight.ndim == 1:  # Biases and norms start as zeros and ones, which would hide their loss.
                 weight += 0.1 * torch.randn_like(weight)
+            if bfloat16:
+                weight.copy_(weight.bfloat16())
     model.save_pretrained(path)
     tokenizer.save_pretrained(path)
     return str(path)

@@ -28,21 +28,19 @@ _Work = asyncio.Future[Any] | Future[Any]
 
 
 class Channel(asyncio.Protocol):
-    def __init__(self, peer: str, handler: object) -> None:
-        self.handler = handler
-        """The other side calls its methods. They may give a value, a coroutine or a future."""
+    def __init__(self, peer: str, handler: object = None) -> None:
+        """`peer` names the other side. It calls the handler's methods, which give a value or something to await."""
+        self._handler = handler
         self._peer, self._loop, self._numbers = peer, asyncio.get_running_loop(), count()
         self.closed = asyncio.Event()
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._working: dict[int, _Work] = {}
         self._unread, self._unsent = bytearray(), list[bytes]()
 
-    @classmethod
-    async def open(cls, end: socket.socket, peer: str, handler: object = None) -> Self:
-        """`peer` names the other side in errors."""
-        loop = asyncio.get_running_loop()
-        _, channel = await loop.create_unix_connection(lambda: cls(peer, handler), sock=end)
-        return channel
+    async def connect(self, end: socket.socket) -> Self:
+        """The handler may be called before this returns."""
+        await self._loop.create_unix_connection(lambda: self, sock=end)
+        return self
 
     def call(self, method: str, *arguments: Any) -> asyncio.Future[Any]:
         """Cancelling the result cancels the other side's work."""
@@ -88,7 +86,7 @@ class Channel(asyncio.Protocol):
 
     def _begin(self, number: int, method: str, arguments: tuple[Any, ...]) -> None:
         try:
-            work = getattr(self.handler, method)(*arguments)
+            work = getattr(self._handler, method)(*arguments)
         except Exception as error:
             self._fail(number, error)
             return

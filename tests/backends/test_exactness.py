@@ -156,7 +156,7 @@ def test_concurrent_one_item_calls_each_get_their_own_score(server, folders):
 @pytest.mark.parametrize("architecture", ["llama", "bert"])
 def test_half_precision_makes_no_false_ties_and_is_as_close_as_transformers(tmp_path, architecture):
     encoder = architecture == "bert"
-    path = tiny.save(tmp_path, architecture, tokenizer=tiny.pair_tokenizer() if encoder else None)
+    path = tiny.save(tmp_path, architecture, tokenizer=tiny.pair_tokenizer() if encoder else None, bfloat16=True)
     completions = [f"The answer is {n}." for n in range(200)]
     exact, half = (
         np.array([(plain.pair_score if encoder else plain.score)(PROMPT, each) for each in completions])

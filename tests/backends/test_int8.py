@@ -32,7 +32,7 @@ def test_scores_on_other_text_keep_to_the_bound_in_any_batch(tmp_path, monkeypat
 
 def test_an_error_above_the_bound_stops_the_start(folders, monkeypatch):
     peaks = int8._peaks
-    monkeypatch.setattr(int8, "_peaks", lambda rows: 40 * peaks(rows))  # Leaves about three bits.
+    monkeypatch.setattr(int8, "_peaks", lambda rows: 4 * peaks(rows))  # Leaves six bits.
     with pytest.raises(SetupError, match=r"int8 moves its scores by .* the bound is 0\.1"):
         load_here(configure(folders["bt"], quantize="int8"))
 

@@ -18,6 +18,7 @@ from rewardserve.model.arrays import ints
 from tests import tiny
 from tests.backends.test_exactness import COMPLETIONS, PROMPT
 from tests.engine.test_engine import forests
+from tests.kernels import rerun
 from tests.plain import Plain
 from tests.servers import serving
 
@@ -36,12 +37,6 @@ def stand_in(q, k, v, query_edges, key_edges, most_queries, most_keys, *, scale,
         scores = torch.einsum("qhd,khd->hqk", q[a:b], k[c:d]).mul(scale).masked_fill(hidden, -torch.inf)
         outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v[c:d]))
     return torch.cat(outputs)
-
-
-def rerun(forward):
-    """Like a graph, it reads the same input tensors each time, and writes to the same output."""
-    output = forward()
-    return lambda: output.copy_(forward())
 
 
 @pytest.fixture(scope="module")

@@ -2,12 +2,11 @@
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import psutil
 import pytest
 
-from tests.servers import eventually, serve_command
+from tests.servers import eventually, running, serve_command
 
 OWN = """
 import os, pathlib, time
@@ -36,14 +35,6 @@ def config(tmp_path_factory):
 def rules(config):
     with serve_command("--config", config) as (server, process):
         yield server, psutil.Process(process.pid)
-
-
-def running(processes):
-    def runs(process):
-        with suppress(psutil.NoSuchProcess):
-            return process.status() != psutil.STATUS_ZOMBIE
-
-    return list(filter(runs, processes))
 
 
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGINT])

@@ -44,7 +44,7 @@ class Child:
             ends = Ends(their_channel, their_door)
             process = SPAWN.Process(target=_run, args=(main, ends, arguments, log_level), name=name)
             process.start()
-        return cls(name, process, await Channel.open(channel, name, handler), door)
+        return cls(name, process, await Channel(name, handler).connect(channel), door)
 
     def hand_over(self, connection: socket.socket) -> bool:
         """False if it is dead, or has too many waiting."""

@@ -1,7 +1,6 @@
 """The engine's process: every backbone, queue and cache, behind a channel for each front."""
 
 import gc
-from functools import partial
 from pathlib import Path
 
 from rewardserve.api.metrics import Metrics
@@ -16,6 +15,6 @@ async def main(ends: Ends, options: ServerOptions, metrics_folder: Path) -> None
     from rewardserve.engine.host import EngineHost
 
     service = EngineService(EngineHost(options, Metrics(metrics_folder).batch))
-    on_arrival(ends.door, partial(Channel.open, peer="a front", handler=service))
-    supervisor = await Channel.open(ends.channel, "the supervisor", service)
+    on_arrival(ends.door, lambda end: Channel("a front", service).connect(end))
+    supervisor = await Channel("the supervisor", service).connect(ends.channel)
     await supervisor.closed.wait()

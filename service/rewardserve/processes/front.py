@@ -76,9 +76,8 @@ class _Server(uvicorn.Server):
 class _Front:
     """What the supervisor calls, in this order."""
 
-    supervisor: Channel
-
     def __init__(self, common: Common, engines: Engines, door: socket.socket) -> None:
+        self.supervisor = Channel("the supervisor", self)
         self._common, self._engines, self._door = common, engines, door
         self._settings = read_settings(common.config)
         if any(each.source() for each in self._settings.values()):
@@ -122,6 +121,6 @@ class _Front:
 
 async def main(ends: Ends, common: Common, to_engine: socket.socket) -> None:
     allow_many_connections()
-    front = _Front(common, EngineProxy(await Channel.open(to_engine, "the engine's process")), ends.door)
-    front.supervisor = await Channel.open(ends.channel, "the supervisor", front)
+    front = _Front(common, EngineProxy(await Channel("the engine's process").connect(to_engine)), ends.door)
+    await front.supervisor.connect(ends.channel)
     await front.supervisor.closed.wait()

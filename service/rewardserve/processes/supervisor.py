@@ -98,6 +98,7 @@ class Supervisor:
             arguments = self._options, self._common.metrics_folder
             self._engine = await Child.start("the engine's process", _ENGINE, arguments, self._options.log_level, None)
             self._common = replace(self._common, engine_pid=self._engine.pid)
+            log.info("the engine's process has started", extra={"fields": {"pid": self._engine.pid}})
         engines = EngineProxy(self._engine.channel) if self._engine else None
         self._coordinator = Coordinator(self._settings, engines, self._common.version)
         fronts = [await self._start_front(number) for number in range(self._count)]

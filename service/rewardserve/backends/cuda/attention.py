@@ -36,11 +36,12 @@ class Tiling(NamedTuple):
 def choose_tiling(heads: int, key_heads: int, width: int, itemsize: int, shared_memory: int) -> Tiling:
     """The first that fits in `shared_memory` bytes. On an H100, larger tiles were within 10% of the first."""
     sharing, row_bytes = heads // key_heads, _room(width) * itemsize
-    rows = max(64 if row_bytes <= 512 else 32, triton.next_power_of_2(sharing))
-    for keys, stages in [(64, 3), (64, 2), (32, 2), (16, 2)]:
+    on_tensor_cores = itemsize == 2  # Without them, larger tiles run out of registers.
+    rows = max(64 if on_tensor_cores else 16, triton.next_power_of_2(sharing))
+    for keys, stages in [(64, 3), (64, 2), (32, 2)] if on_tensor_cores else []:
         if (rows + 2 * keys * stages) * row_bytes + rows * keys * itemsize <= shared_memory:
             return Tiling(rows, rows // sharing, keys, stages)
-    return Tiling(rows, rows // sharing, 16, 1)
+    return Tiling(rows, rows // sharing, 16, 2)
 
 
 def plan_tiles(runs: Sequence[Run], tiling: Tiling) -> Ints:

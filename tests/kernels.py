@@ -1,0 +1,64 @@
+"""Where the GPU's kernels run in tests: on a GPU if there is one, and otherwise in Triton's interpreter."""
+
+import os
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import torch
+
+from rewardserve.backends.cuda import graphs
+from tests.servers import serving
+
+ON_GPU = torch.cuda.is_available()
+_INTERPRET = {} if ON_GPU else {"TRITON_INTERPRET": "1"}
+
+
+def import_kernels():
+    """Triton reads the variable as each kernel is defined, its own among them. So this must come first."""
+    with mock.patch.dict(os.environ, _INTERPRET):
+        import triton.language as tl
+        from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+        from rewardserve.backends.cuda import heads, kernels  # noqa: F401
+    if ON_GPU:
+        return
+
+    # The interpreter keeps bfloat16 as integers: it would multiply those, and it cuts where a GPU rounds.
+    cast = InterpreterBuilder.cast_impl
+
+    def widened(x):
+        is_bits = x.dtype.scalar == tl.bfloat16
+        return TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32) if is_bits else x
+
+    def rounding_cast(self, x, to):
+        if to.scalar != tl.bfloat16:
+            return cast(self, widened(x), to)
+        return TensorHandle(torch.tensor(x.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+
+    # A CPU's products round a row by its place in the batch, unlike a GPU's. Sums in float64 hide their order.
+    def dot(self, a, b, start, *_):
+        product = widened(a).data.astype(np.float64) @ widened(b).data.astype(np.float64)
+        return TensorHandle(product.astype(np.float32) + start.data, tl.float32)
+
+    InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl = dot, rounding_cast
+    kernels.functional = SimpleNamespace(linear=lambda x, weight: (x.double() @ weight.double().T).to(x.dtype))
+
+
+def rerun(forward):
+    """Like a graph, it reads the same input tensors each time, and writes to the same output."""
+    output = forward()
+    return forward if output is None else lambda: output.copy_(forward())
+
+
+@contextmanager
+def serving_kernels(rewards, capture=rerun, **options):
+    real_graphs = ON_GPU and capture is rerun
+    options = {"device": "cuda" if ON_GPU else "cpu", "batch_tokens": 128, "cache_mb": 8} | options
+    with (
+        mock.patch.dict(os.environ, _INTERPRET),
+        mock.patch.object(graphs, "graph_capture", graphs.graph_capture if real_graphs else lambda: capture),
+        serving(rewards, **options) as server,
+    ):
+        yield server
