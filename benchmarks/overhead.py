@@ -48,7 +48,7 @@ def call_cost() -> None:
             rounds = [[*_cost(ours, bodies * 24), *_cost(echo, bodies * 24)] for _ in range(5)]
         rate, total, engine, _, bare, _ = np.median(rounds, axis=0)
         cells = f"{rate:,.0f}", f"{total * 1e6:.0f} (bare: {bare * 1e6:.0f})", f"{total / bare:.1f}"
-        print("", name, fronts, *cells, f"{engine / bare:.2f} |" if fronts else "|", sep=" | ")
+        print(f"| {name}", fronts, *cells, f"{engine / bare:.2f} |" if fronts else "|", sep=" | ")
 
 
 def _cost(server: Server, bodies: Sequence[object]) -> tuple[float, float, float]:

@@ -13,6 +13,7 @@ from rewardserve.api import compat, replies, requests
 from rewardserve.api.errors import documented, handle_errors
 from rewardserve.api.gate import Gate, while_connected
 from rewardserve.api.replies import respond
+from rewardserve.api.routing import DirectRoute
 from rewardserve.api.service import Service
 from rewardserve.config import ServerOptions
 from rewardserve.data.sample import Sample
@@ -33,7 +34,7 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
         summary="Scores language-model outputs with reward models.",
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.error_shapes = {}
+    app.router.route_class, app.state.error_shapes = DirectRoute, {}
     app.add_middleware(Gate, options=options, metrics=service.metrics, traffic=service.traffic, catalog=service.catalog)
     handle_errors(app)
     _add_scoring(app, service)

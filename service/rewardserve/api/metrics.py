@@ -43,7 +43,8 @@ class Metrics:
         """With a `folder`, each process counts in files there, and a scrape sums them. A dead one's counts stay."""
         if folder:
             os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(folder)
-            values.ValueClass = values.MultiProcessValue()
+            pid = os.getpid()  # The library would ask the kernel at each update.
+            values.ValueClass = values.MultiProcessValue(lambda: pid)
         self._folder, self._registry = folder, CollectorRegistry()
         self._process = ProcessCollector(pid=lambda: engine_pid or "self", registry=None)
         disable_created_metrics()

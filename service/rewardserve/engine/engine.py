@@ -46,7 +46,7 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        return not (self._stepping and self.alive)
+        return not (self.alive and (self._stepping or self._queue))
 
     def status(self) -> EngineStatus:
         cache_tokens = self.runner.describe().get("cache_tokens", 0)
@@ -63,6 +63,12 @@ class Engine:
             job.fail(Overloaded(failure))
 
     def submit(self, items: Sequence[Rendered]) -> Future[Outputs]:
+        future = self.enqueue(items)
+        self.wake()
+        return future
+
+    def enqueue(self, items: Sequence[Rendered]) -> Future[Outputs]:
+        """An idle engine leaves it waiting until `wake`."""
         job = Job(items)
         if not items:
             job.future.set_result(Outputs([], 0))
@@ -77,10 +83,13 @@ class Engine:
             self._jobs[job.future] = job
             job.future.add_done_callback(self._forget)
             self._queue.add(job)
-            if not self._stepping:
+        return job.future
+
+    def wake(self) -> None:
+        with self._lock:
+            if self._queue and not self._stepping:
                 self._stepping = True
                 self._worker.submit(self._step)
-        return job.future
 
     def _forget(self, future: Future[Outputs]) -> None:
         with self._lock:

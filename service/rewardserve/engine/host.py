@@ -66,7 +66,9 @@ class EngineHost:
     def submit(self, engine: int, items: Sequence[Rendered]) -> Future[Outputs]:
         if engine not in self.engines:
             raise Overloaded("the weights that the request was rendered for are gone")
-        return self.engines[engine].submit(items)
+        # Once this turn of the loop is over, so that calls which came together share a batch and one hand-over.
+        asyncio.get_running_loop().call_soon(self.engines[engine].wake)
+        return self.engines[engine].enqueue(items)
 
     def run(self, engine: int, items: Sequence[Rendered]) -> Awaitable[Outputs]:
         return asyncio.wrap_future(self.submit(engine, items))

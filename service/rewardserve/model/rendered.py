@@ -33,8 +33,12 @@ def closed(text: str, spec: Spec) -> str:
 
 def sequence_position(ids: Ints, spec: Spec) -> Ints:
     """Where a bt is read, as a list of one. It is empty if there is no token."""
+    if spec.rendering == "pair" or not len(ids):
+        return ints([0][: len(ids)])
+    if ids[-1] != spec.pad_token_id:
+        return ints([len(ids) - 1])
     unpadded = np.flatnonzero(ids != spec.pad_token_id)
-    return unpadded[-1:] if len(unpadded) and spec.rendering != "pair" else ints([0][: len(ids)])
+    return unpadded[-1:] if len(unpadded) else ints([0])
 
 
 def at_every_token(rendered: Rendered) -> Rendered:

@@ -43,9 +43,12 @@ class Drafter:
         if not any(turn["role"] == "assistant" for turn in replies):
             raise ItemError("the completion has no assistant message")
         prompt, prompt_size = self._prompt(sample.prompt)
-        masked = encoder.mask([replies, sample.tools, sample.chat_template_kwargs or {}])
-        check_limit(prompt_size + _size(masked), MAX_CHARACTERS, "characters")
-        replies, tools, variables = masked
+        replies, size = self._masked(replies)
+        tools, variables = sample.tools, sample.chat_template_kwargs or {}
+        if tools or variables:
+            tools, variables = encoder.mask([tools, variables])
+            size += _size([tools, variables])
+        check_limit(prompt_size + size, MAX_CHARACTERS, "characters")
         steps = _steps(texts, 0, encoder)
         if self._spec.kind == "prm":
             if len(replies) > 1 or replies[0].get("tool_calls") or replies[0].get("reasoning_content"):
@@ -63,9 +66,21 @@ class Drafter:
             turns = as_turns(given, "user")
             if self._spec.system is not None and not any(turn["role"] in ("system", "developer") for turn in turns[:1]):
                 turns.insert(0, {"role": "system", "content": self._spec.system})
-            turns = self._encoder.mask(turns, depth=1)
-            self._last = given, turns, (size := _size(turns))
+            turns, size = self._masked(turns)
+            self._last = given, turns, size
         return turns, size
+
+    def _masked(self, turns: list[Turn]) -> tuple[list[Turn], int]:
+        """Most turns are only a role, which is one of ours, and a text."""
+        masked, size = [], 0
+        for turn in turns:
+            if len(turn) == 2:
+                masked.append({"role": turn["role"], "content": self._encoder.mask(turn["content"])})
+                size += len(turn["content"])
+            else:
+                masked.append(self._encoder.mask(turn, depth=2))
+                size += _size(turn)
+        return masked, size
 
 
 def check_limit(count: int, limit: int, unit: str) -> None:

@@ -85,12 +85,15 @@ class Renderer:
         if self._pair:
             return self._render_pair(draft, self._pair)
         if self.spec.choices and self._template:
-            ids = self._encoder.encode(text := self._template.question(draft)).ids
+            ids = self._encoder.ids(text := self._template.question(draft))
             return self._after_bos(Rendered(ids, ints([len(ids) - 1]), text=self._encoder.unmask(text)))
         layout = self._template.lay_out(draft) if self._template else self._lay_out_plainly(draft)
-        text = closed(layout.text, self.spec)
-        tokens = self._bos.then(self._encoder.encode_sharing(text, shared=layout.replies[0][0][0]), 0)
-        return self._read(tokens, layout, draft, self._bos_text + self._encoder.unmask(text))
+        text, prompt_end = closed(layout.text, self.spec), layout.replies[0][0][0]
+        shown = self._bos_text + self._encoder.unmask(text)
+        if self.spec.kind == "bt":  # It needs no offsets.
+            ids = np.concatenate([self._bos.ids, self._encoder.ids_sharing(text, prompt_end)])
+            return Rendered(ids, sequence_position(ids, self.spec), text=shown)
+        return self._read(self._bos.then(self._encoder.encode_sharing(text, prompt_end), 0), layout, draft, shown)
 
     def _after_bos(self, rendered: Rendered) -> Rendered:
         ids, positions = np.concatenate([self._bos.ids, rendered.ids]), rendered.positions + len(self._bos.ids)

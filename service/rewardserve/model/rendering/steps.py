@@ -16,7 +16,7 @@ class StepRenderer:
     def __init__(self, spec: Spec, encoder: TextEncoder, template: ChatTemplate | None) -> None:
         self._spec, self._encoder, self._template = spec, encoder, template
         self._marker = spec.step_marker or ""
-        self._marker_ids, self._joiner_ids = (encoder.encode(text).ids for text in (self._marker, spec.step_joiner))
+        self._marker_ids, self._joiner_ids = (encoder.ids(text) for text in (self._marker, spec.step_joiner))
 
     def render(self, draft: Draft) -> Rendered:
         if self._spec.rendering == "turns" and self._template:
@@ -30,9 +30,9 @@ class StepRenderer:
 
     def _apart(self, opening: str, steps: list[str]) -> tuple[str, Ints, Ints]:
         """A later step then cannot change the ids, or the score, of an earlier one."""
-        pieces = [self._encoder.encode_sharing(opening, len(opening)).ids]
+        pieces = [self._encoder.recent_ids(opening)]
         for step in steps:
-            pieces += [self._encoder.encode(step).ids, self._marker_ids, self._joiner_ids]
+            pieces += [self._encoder.recent_ids(step), self._marker_ids, self._joiner_ids]
         ends = np.cumsum([len(piece) for piece in pieces])[2::3]
         return "".join(self._pieces(opening, steps)), np.concatenate(pieces[:-1]), ends - 1
 

@@ -8,9 +8,9 @@ still spells are the template's.
 import json
 import re
 import secrets
-from collections.abc import Iterable
-from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from tokenizers import AddedToken, Encoding, Tokenizer
@@ -23,6 +23,9 @@ from rewardserve.model.arrays import Ints, ints
 # A policy writes these as part of an answer, so they keep their ids.
 ANSWER_MARKERS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
 _FIRST_MASK = 0xD800
+_RECENT_CHARACTERS, _CHARACTERS_PER_ENTRY = 2**21, 100
+
+T = TypeVar("T")
 
 
 class Tokens(NamedTuple):
@@ -35,12 +38,29 @@ class Tokens(NamedTuple):
         return Tokens(np.concatenate([self.ids, rest.ids]), np.concatenate([self.ends, rest.ends + at]))
 
 
+class _Recent(Generic[T]):
+    """Remembers a function's latest results. They are bounded by their texts' size, which a count would not be."""
+
+    def __init__(self, function: Callable[[str], T]) -> None:
+        self._function, self._results, self._size = function, dict[str, T](), 0
+
+    def __call__(self, text: str) -> T:
+        result = self._results.get(text)
+        if result is None:
+            self._size += len(text) + _CHARACTERS_PER_ENTRY
+            if self._size > _RECENT_CHARACTERS:
+                self._results, self._size = {}, len(text)
+            result = self._results[text] = self._function(text)
+        return result
+
+
 class TextEncoder:
     def __init__(self, tokenizer: TokenizersBackend, structure: str) -> None:
         """Control tokens are the special ones, and the added ones that `structure` spells."""
         self._backend: Tokenizer = tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
+        self._backend.encode_special_tokens = tokenizer.split_special_tokens  # Pickling loses it.
         named = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
         harmless = {tokenizer.unk_token_id} - named  # Any unknown character gives this id.
         self._controls: dict[int, AddedToken] = {
@@ -53,14 +73,14 @@ class TextEncoder:
         }
         self._ids = {token.content: token_id for token_id, token in self._controls.items()}
         self.control_ids = list(self._controls)
-        self._is_control = np.zeros(max([len(tokenizer), *self._controls]) + 1, dtype=bool)
-        self._is_control[self.control_ids] = True
         spellings = "|".join(map(re.escape, sorted(self._ids, key=len, reverse=True)))
         self._spelling = re.compile(spellings or "(?!)")
         openers = sorted({spelling[0] for spelling in self._ids})
         self._masks = {opener: chr(_FIRST_MASK + n) for n, opener in enumerate(openers)}
         self._unknown_id: int | None = tokenizer.unk_token_id
-        self._encode_shared = lru_cache(maxsize=32)(self.encode)
+        self._recent_tokens = _Recent(self.encode)
+        self.recent_ids = _Recent(self.ids)
+        """As `ids`, for text that is likely to come again: a prompt, or a step of a search."""
 
     def mask(self, value: Any, depth: int = 0) -> Any:
         """A JSON value of the caller's, with every string in it checked and masked."""
@@ -75,9 +95,8 @@ class TextEncoder:
         return value
 
     def mask_text(self, text: str) -> str:
-        count = 1
-        while count:  # One spelling may start inside another.
-            text, count = self._spelling.subn(lambda found: self._masks[found[0][0]] + found[0][1:], text)
+        while self._spelling.search(text):  # One spelling may start inside another.
+            text = self._spelling.sub(lambda found: self._masks[found[0][0]] + found[0][1:], text)
         return text
 
     def unmask(self, text: str) -> str:
@@ -92,20 +111,39 @@ class TextEncoder:
     def encode(self, text: str) -> Tokens:
         """The tokenizer's own ids for masked text, except that the caller's control tokens stay text."""
         if text == self.unmask(text):
-            tokens = _tokens(_encode(self._backend, text))
-            # A normaliser can make a control token of a look-alike, such as "＜s＞".
-            if self._is_control[tokens.ids].sum() <= len(self._spelling.findall(text)):
-                return tokens
+            encoding = _encode(self._backend, text)
+            if self._is_as_spelt(encoding.ids, text):
+                return Tokens(ints(encoding.ids), ints([end for _, end in encoding.offsets]))
         return self._encode_between_controls(text)
+
+    def ids(self, text: str) -> Ints:
+        """As `encode`, without the work of placing the tokens in the text."""
+        if text == self.unmask(text):
+            ids = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+            if self._is_as_spelt(ids, text):
+                return ints(ids)
+        return self._encode_between_controls(text).ids
 
     def encode_sharing(self, text: str, shared: int) -> Tokens:
         """As `encode`, where other texts start with the same `shared` characters: those are encoded once."""
-        # Merges never cross a control token, so a cut before one changes no id.
-        for found in reversed(list(self._spelling.finditer(text, 0, shared))):
-            token, cut = self._controls[self._ids[found[0]]], found.start()
-            if cut and not (token.lstrip or token.normalized or token.single_word):
-                return self._encode_shared(text[:cut]).then(self.encode(text[cut:]), cut)
-        return self.encode(text)
+        cut = self._last_cut(text, shared)
+        return self._recent_tokens(text[:cut]).then(self.encode(text[cut:]), cut) if cut else self.encode(text)
+
+    def ids_sharing(self, text: str, shared: int) -> Ints:
+        cut = self._last_cut(text, shared)
+        return np.concatenate([self.recent_ids(text[:cut]), self.ids(text[cut:])]) if cut else self.ids(text)
+
+    def _last_cut(self, text: str, end: int) -> int:
+        """Merges never cross a control token, so a cut before one changes no id."""
+        for found in reversed(list(self._spelling.finditer(text, 0, end))):
+            token = self._controls[self._ids[found[0]]]
+            if not (token.lstrip or token.normalized or token.single_word):
+                return found.start()
+        return 0
+
+    def _is_as_spelt(self, ids: list[int], text: str) -> bool:
+        """A normaliser can make a control token of a look-alike, such as "＜s＞"."""
+        return sum(map(self._controls.__contains__, ids)) <= len(self._spelling.findall(text))
 
     def _encode_between_controls(self, text: str) -> Tokens:
         pairs: list[tuple[int, int]] = []
@@ -151,7 +189,3 @@ def _encode(tokenizer: Tokenizer, text: str) -> Encoding:
     # Of the two calls, only encode_batch lets go of the GIL.
     encodings: list[Encoding] = tokenizer.encode_batch([text], add_special_tokens=False)
     return encodings[0]
-
-
-def _tokens(encoding: Encoding) -> Tokens:
-    return Tokens(ints(encoding.ids), ints([end for _, end in encoding.offsets]))

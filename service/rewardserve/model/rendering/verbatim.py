@@ -45,5 +45,5 @@ class VerbatimRenderer:
             text = self.bos + text.removeprefix(self.bos)
             if self.spec.kind == "bt":
                 text = closed(text, self.spec).removesuffix(self.eos) + self.eos
-        ids = self.encoder.encode(text).ids
+        ids = self.encoder.ids(text)
         return text, self.pair.single(ids) if self.pair and add_special_tokens else ids

@@ -1,13 +1,14 @@
 """A reward model: render, run on its backbone's engine, read out."""
 
 import asyncio
+import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from typing import Any
 
 from rewardserve.config import ScoreOptions
-from rewardserve.data.sample import Sample
+from rewardserve.data.sample import Completion, Sample, Steps
 from rewardserve.engine.protocol import Engines, LoadedModel, check_size
 from rewardserve.errors import ItemError
 from rewardserve.model.rendered import Rendered
@@ -18,6 +19,9 @@ from rewardserve.rewards.protocol import RewardSettings, Score, Scores
 
 # A large request gives way to others after this many items.
 _TURN = 32
+# So much text holds up the event loop for a few milliseconds. For less, handing over to a thread is a large share.
+_QUICK_CHARACTERS = 16_000
+_CHARACTERS_PER_TURN = 50
 
 
 class ModelReward:
@@ -44,7 +48,11 @@ class ModelReward:
         items: list[Rendered | ItemError] = []
         tokens = 0
         for start in range(0, len(samples), _TURN):
-            turn = await loop.run_in_executor(self._rendering, self._render, samples[start : start + _TURN], options)
+            some = samples[start : start + _TURN]
+            if len(samples) <= _TURN and sum(map(_effort, some)) <= _QUICK_CHARACTERS:
+                turn = self._render(some, options)
+            else:
+                turn = await loop.run_in_executor(self._rendering, self._render, some, options)
             for item in turn:
                 if isinstance(item, Rendered):
                     tokens += len(item.ids)
@@ -82,3 +90,21 @@ class ModelReward:
             except ItemError as error:
                 items.append(error.with_traceback(None))
         return items
+
+
+def _effort(sample: Sample) -> float:
+    """Its rendering's cost in characters, or infinity where that cannot be told at a glance."""
+    if sample.tools or sample.chat_template_kwargs:
+        return math.inf
+    if sample.verbatim:
+        return len(sample.verbatim.content)
+    return _side_effort(sample.prompt) + _side_effort(sample.completion)
+
+
+def _side_effort(side: Completion) -> float:
+    if isinstance(side, str):
+        return len(side)
+    if isinstance(side, Steps):
+        return sum(map(len, side.steps)) + _CHARACTERS_PER_TURN * len(side.steps)
+    plain = [turn.content for turn in side if isinstance(turn.content, str) and len(turn.model_fields_set) == 2]
+    return sum(map(len, plain)) + _CHARACTERS_PER_TURN * len(side) if len(plain) == len(side) else math.inf
