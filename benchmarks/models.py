@@ -23,8 +23,8 @@ BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 WORDS = 50_000
 # Two layers, so that the service around the model is what shows.
-_TINY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 8}
-_TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+TINY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 8}
+TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 
 
 def checkpoint(kind: str, shallow: bool = False) -> str:
@@ -34,7 +34,7 @@ def checkpoint(kind: str, shallow: bool = False) -> str:
     if not (path := ROOT / (kind + "-shallow" * shallow)).exists():
         torch.manual_seed(0)
         loader: Any = AutoModelForSequenceClassification if kind == "bt" else AutoModelForTokenClassification
-        config = AutoConfig.from_pretrained(BACKBONE, num_labels=1 + (kind == "prm"), **(_TINY if shallow else {}))
+        config = AutoConfig.from_pretrained(BACKBONE, num_labels=1 + (kind == "prm"), **(TINY if shallow else {}))
         build = loader.from_config if shallow else partial(loader.from_pretrained, BACKBONE)
         build(config=config, dtype=torch.float32).save_pretrained(path)
         AutoTokenizer.from_pretrained(BACKBONE).save_pretrained(path)
@@ -60,7 +60,7 @@ def random_checkpoint(name: str, dtype: torch.dtype, seed: int = 0, **shape: int
 
 
 def tiny_checkpoint(seed: int = 0) -> str:
-    return random_checkpoint(f"tiny-{seed}", torch.float32, seed, **_TINY)
+    return random_checkpoint(f"tiny-{seed}", torch.float32, seed, **TINY)
 
 
 def words(generator: Any, count: int) -> str:

@@ -1,6 +1,7 @@
 """The `rewardserve` command, on a device that refuses one large batch in twenty."""
 
 import multiprocessing
+import os
 import random
 from typing import Any
 
@@ -23,7 +24,7 @@ def refuse_some_batches() -> None:
 
 
 # The server's other processes import this module again as they start.
-if multiprocessing.current_process().name == "the engine's process":
+if os.environ.get("REWARDSERVE_FRONTS") == "0" or multiprocessing.current_process().name == "the engine's process":
     refuse_some_batches()
 if __name__ == "__main__":
     main()

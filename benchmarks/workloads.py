@@ -39,6 +39,14 @@ def math(rows: Rows, count: int = 6, skip: int = 0) -> list[Body]:
     return [{"prompt": row["question"], "completions": [row[s]["solution"] for s in _SOLVERS]} for row in problems]
 
 
+def long_rollouts(rows: Rows, count: int, width: int) -> list[Body]:
+    """Each is twelve solutions, of about 1,500 tokens in all."""
+    groups = math(rows, count * width * 3)
+    texts = [text for group in groups for text in group["completions"]]
+    rollouts = ["\n\n".join(texts[start :: count * width]) for start in range(count * width)]
+    return [{"prompt": groups[n]["prompt"], "completions": rollouts[n::count]} for n in range(count)]
+
+
 def _passages(row: Any) -> str:
     return "\n\n".join(" ".join(passage) for passage in row["passages"])
 

@@ -154,23 +154,3 @@ def test_no_request_that_the_spec_suggests_gives_a_500(server, tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stdout
-
-
-@pytest.mark.parametrize("check", [["burst"], ["soak", "--seconds", "16"], ["cluster"]], ids=lambda check: check[0])
-def test_stress(check):
-    command = [sys.executable, "-m", "benchmarks.stress", *check]
-    if check == ["cluster"]:  # Ray opens many ports of its own, so it gets a network with only loopback in it.
-        command = [
-            "bwrap",
-            "--dev-bind",
-            "/",
-            "/",
-            "--proc",
-            "/proc",
-            "--unshare-net",
-            "--unshare-pid",
-            "--die-with-parent",
-            *command,
-        ]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
-    assert done.returncode == 0, done.stdout + done.stderr

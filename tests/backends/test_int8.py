@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from rewardserve.backends import check
 from rewardserve.backends.cpu import int8, onednn
 from rewardserve.errors import SetupError
+from rewardserve.model.scores import error_within_groups
 from rewardserve.processes.serve import load_here
 from tests import tiny
 from tests.plain import Plain
@@ -25,16 +27,25 @@ def test_scores_on_other_text_keep_to_the_bound_in_any_batch(tmp_path, monkeypat
         shown = server.models()["only"]["quantization"]
         together = np.array(server.scores(items=ITEMS))
         alone = np.array([server.scores(**item)[0] for item in ITEMS])
-    assert 1e-4 < shown["error"] <= shown["bound"] == 0.1
+    assert 1e-4 < min(shown["short"], shown["long"]) <= max(shown["short"], shown["long"]) == shown["error"] <= 0.2
     for gap in (together - exact, together - alone):
         assert np.sqrt(np.mean(gap**2)) <= 0.1 * exact.std()
 
 
 def test_an_error_above_the_bound_stops_the_start(folders, monkeypatch):
     peaks = int8._peaks
-    monkeypatch.setattr(int8, "_peaks", lambda rows: 4 * peaks(rows))  # Leaves six bits.
-    with pytest.raises(SetupError, match=r"int8 moves its scores by .* the bound is 0\.1"):
+    monkeypatch.setattr(int8, "_peaks", lambda rows: 40 * peaks(rows))  # Leaves about three bits.
+    with pytest.raises(SetupError, match="too far from the plain forward"):
         load_here(configure(folders["bt"], quantize="int8"))
+    monkeypatch.setitem(check._TOLERANCE, torch.int8, 9)
+    with pytest.raises(SetupError, match=r"int8 moves its scores by .* the bound is 0\.2"):
+        load_here(configure(folders["bt"], quantize="int8"))
+
+
+def test_the_error_is_a_share_of_the_spread_within_groups():
+    """Between the groups, scores differ by 100, and the errors by 5. Neither counts."""
+    exact, scores = np.array([0, 2, 100, 102.0]), np.array([0.5, 1.5, 105.5, 106.5])
+    assert error_within_groups(scores, exact, [[0, 1], [2, 3]]) == 0.5
 
 
 def test_it_is_refused_where_it_cannot_run(folders):

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rewardserve.backends.blocks import Tiling, plan_groups
-from rewardserve.backends.budgets import MIB, Budgets, Footprint, plan_budgets
+from rewardserve.backends.budgets import MIB, Budgets, Footprint, Memory, plan_budgets
 from rewardserve.backends.tree import fold
 from rewardserve.config import EngineOptions
 from rewardserve.engine.cache import PrefixCache
@@ -167,12 +167,22 @@ def test_the_least_recently_used_go_first_and_claims_never():
 @given(spare=st.integers(64, 80_000), longest=st.integers(1, 200_000), device=st.sampled_from(["cpu", "cuda"]))
 def test_budgets_stay_within_the_memory_cap(spare, longest, device):
     needs = Footprint(weights=1200 * MIB, activations=57_344, layer_keys=4096, layers=28)
-    budgets = plan_budgets(EngineOptions(), device, needs, spare * MIB, longest)
+    budgets = plan_budgets(EngineOptions(), device, needs, Memory(spare * MIB, 80_000 * MIB), longest)
     keys = (budgets.slots * needs.layers + budgets.context_tokens) * needs.layer_keys
     assert keys + budgets.batch_tokens * needs.activations <= spare * MIB
     assert 0 < budgets.cache_tokens <= budgets.slots
     with pytest.raises(SetupError, match="cache_mb"):
-        plan_budgets(EngineOptions(cache_mb=spare), device, needs, spare * MIB, longest)
+        plan_budgets(EngineOptions(cache_mb=spare), device, needs, Memory(spare * MIB, 80_000 * MIB), longest)
+
+
+@pytest.mark.parametrize("cap", [None, 78_000])
+@pytest.mark.parametrize(("weights", "layers"), [(1200, 28), (15_000, 32)], ids=["0.6B", "8B"])
+def test_the_default_cache_on_a_card_of_80_gb_is_large_and_leaves_room_for_a_swap(cap, weights, layers):
+    needs, free = Footprint(weights * MIB, activations=245_760, layer_keys=4096, layers=layers), 80_000 - weights
+    memory = Memory((cap - weights if cap else free // 2) * MIB, free * MIB)
+    budgets = plan_budgets(EngineOptions(), "cuda", needs, memory, 16_384)
+    one_version = needs.weights + budgets.slots * layers * 4096 + budgets.batch_tokens * needs.activations
+    assert budgets.cache_tokens > 100_000 and 2 * one_version < 80_000 * MIB
 
 
 @given(

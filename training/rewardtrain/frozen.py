@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from rewardserve.backends.budgets import Footprint, plan_budgets, spare_memory
+from rewardserve.backends.budgets import Footprint, plan_budgets, share_memory
 from rewardserve.backends.choice import Weights
 from rewardserve.config import EngineOptions
 from rewardserve.engine.startup import model_thread, start_engine
@@ -28,8 +28,7 @@ class StoredFeatures(nn.Module):
         longest = max(len(item.ids) for item in items)
         options = EngineOptions(queue_tokens=_ITEMS_AT_ONCE * longest)
         needs = Footprint.of(weights.backbone)
-        spare = spare_memory(options, self._device, needs.weights)
-        budgets = plan_budgets(options, self._device.type, needs, spare, longest)
+        budgets = plan_budgets(options, self._device.type, needs, share_memory(options, self._device, [needs]), longest)
         if budgets.slots < longest:
             raise SetupError(f"there is memory for rows of {budgets.slots} tokens; set --max-length")
         items = sorted(items, key=lambda item: item.ids.tobytes())  # Neighbours share the longest prefixes.

@@ -1,5 +1,6 @@
 """How one server-wide memory cap becomes each backbone's batch and cache sizes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -54,23 +55,32 @@ class Budgets:
     """What the cache can hold while inputs are running, and so the longest input."""
 
 
-def spare_memory(options: EngineOptions, device: torch.device, weights: int) -> int:
-    """What batches and caches may use, once all `weights` are loaded."""
-    if options.max_memory_mb is None:
-        # Half, since the device is often shared with a trainer.
-        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
-        return int(free) // 2
-    if (spare := options.max_memory_mb * MIB - weights) <= 0:
+class Memory(NamedTuple):
+    """One backbone's share, in bytes, once all the weights are loaded."""
+
+    spare: int
+    """What its batches and its cache may use."""
+    free: int
+    """On the device."""
+
+
+def share_memory(options: EngineOptions, device: torch.device, needs: Sequence[Footprint]) -> Memory:
+    free = int(torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available)
+    weights = sum(each.weights for each in needs)
+    # By default half, since the device is often shared with a trainer.
+    spare = free // 2 if options.max_memory_mb is None else options.max_memory_mb * MIB - weights
+    if spare <= 0:
         raise SetupError(f"max_memory_mb is {options.max_memory_mb}, and the weights take {weights // MIB} MiB")
-    return spare
+    return Memory(spare // len(needs), free // len(needs))
 
 
-def plan_budgets(options: EngineOptions, device: str, needs: Footprint, spare: int, max_length: int) -> Budgets:
-    """Of `spare` bytes, an eighth is for activations, an eighth for gathered keys, and the rest for the cache."""
+def plan_budgets(options: EngineOptions, device: str, needs: Footprint, memory: Memory, max_length: int) -> Budgets:
+    """Of the spare bytes, an eighth is for activations, an eighth for gathered keys, and the rest for the cache."""
+    spare = memory.spare
     batch = options.batch_tokens or max(1, min(_BATCH_TOKENS[device], spare // 8 // needs.activations))
     slot = needs.layers * needs.layer_keys + _INDEX_BYTES
     affordable = spare * 3 // 4 // slot
-    wanted = _default_cache(device, needs, spare, slot) if options.cache_mb is None else options.cache_mb * MIB
+    wanted = _default_cache(device, needs, memory, slot) if options.cache_mb is None else options.cache_mb * MIB
     if options.cache_mb is not None and wanted // slot > affordable:
         room = affordable * slot // MIB
         raise SetupError(f"cache_mb is {options.cache_mb}, and there is room for {room}; raise max_memory_mb")
@@ -85,8 +95,8 @@ def plan_budgets(options: EngineOptions, device: str, needs: Footprint, spare: i
     )
 
 
-def _default_cache(device: str, needs: Footprint, spare: int, slot: int) -> int:
+def _default_cache(device: str, needs: Footprint, memory: Memory, slot: int) -> int:
     if device == "cpu":
         return max(needs.weights, _LEAST_CPU_CACHE)
-    # Half, so that under the default cap the card has room for a second version during a swap.
-    return min(spare // 2, _MOST_CACHED_TOKENS * slot)
+    # A quarter, so that the card has room for a second version during a swap.
+    return min(memory.free // 4, _MOST_CACHED_TOKENS * slot)

@@ -55,7 +55,7 @@ class Weights:
         """An untouched backbone, and the check that its faster forms must pass."""
         if self.model is None:
             log.warning("%s: loading it again, for the next path down", self.folder.source)
-            del self.backbone
+            vars(self).pop("backbone", None)
             gc.collect()  # A model holds cycles, and two copies may not fit.
             torch.cuda.empty_cache()
             self._load(dtype)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from rewardserve.backends.budgets import Footprint, plan_budgets
+from rewardserve.backends.budgets import Footprint, Memory, plan_budgets
 from rewardserve.backends.choice import Weights
 from rewardserve.config import EngineOptions
 from rewardserve.engine.engine import Engine
@@ -52,9 +52,9 @@ class Group:
         self._heads, self.needs = Heads(heads, model.device), Footprint.of(self._weights.backbone)
         self._meter: ErrorMeter | None = None
 
-    def start(self, spare: int, worker: Executor) -> Engine:
+    def start(self, memory: Memory, worker: Executor) -> Engine:
         options, longest = self._options, max(renderer.max_length for renderer in self._renderers.values())
-        budgets = plan_budgets(options, self._device.type, self.needs, spare, longest)
+        budgets = plan_budgets(options, self._device.type, self.needs, memory, longest)
         for name, renderer in self._renderers.items():
             if budgets.slots < renderer.max_length:
                 log.warning("%s: memory limits an item to %d tokens; see --max-memory-mb", name, budgets.slots)

@@ -15,7 +15,7 @@ from operator import attrgetter
 
 import torch
 
-from rewardserve.backends.budgets import spare_memory
+from rewardserve.backends.budgets import Memory, share_memory
 from rewardserve.config import ServerOptions
 from rewardserve.engine import allocator
 from rewardserve.engine.engine import Engine
@@ -37,7 +37,7 @@ class EngineHost:
         self.engines: dict[int, Engine] = {}
         self._options, self._on_batch, self._numbers = options, on_batch, count()
         self._worker, self._files = model_thread(), ThreadPoolExecutor(4, "files")
-        self._share: int | None = None
+        self._share: Memory | None = None
         watch = partial(_watch, weakref.ref(self), options.stuck_seconds)
         threading.Thread(target=watch, name="watchdog", daemon=True).start()
 
@@ -109,8 +109,7 @@ class EngineHost:
             sharing[tuple(checkpoint.folder.weight_files), checkpoint.model_class][name] = checkpoint
         groups = {next(self._numbers): Group(group, sources, self._options, device) for group in sharing.values()}
         if self._share is None:  # New weights get the budgets of those that they replace.
-            weights = sum(group.needs.weights for group in groups.values())
-            self._share = spare_memory(self._options, device, weights) // len(groups)
+            self._share = share_memory(self._options, device, [group.needs for group in groups.values()])
         for number, group in groups.items():
             self.engines[number] = group.start(self._share, self._worker)
         _free_memory()

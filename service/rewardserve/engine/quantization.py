@@ -9,16 +9,17 @@ import torch
 
 from rewardserve.backends.backbone import Backbone
 from rewardserve.backends.cpu import int8
-from rewardserve.data.sample import prompt_groups
 from rewardserve.engine.engine import Engine
 from rewardserve.errors import ItemError, SetupError
 from rewardserve.model.arrays import Floats
 from rewardserve.model.heads import Heads
-from rewardserve.model.probes import PROBES, long_probes
+from rewardserve.model.probes import PROBES, rollout_probes
 from rewardserve.model.rendering.renderer import Renderer
 from rewardserve.model.scores import Values, aggregated, error_within_groups, position_values
 
-ERROR_BOUND = 0.1
+# transformers in bfloat16, which many serve with, is at 0.13 to 0.18 by the same measure.
+ERROR_BOUND = 0.2
+_GROUPS = {"short": rollout_probes(8, range(2, 8)), "long": rollout_probes(3, range(32, 45, 2))}
 
 
 class ErrorMeter:
@@ -28,30 +29,33 @@ class ErrorMeter:
     def __init__(self, backbone: Backbone, heads: Heads, renderers: Mapping[str, Renderer]) -> None:
         int8.check_fit(backbone)
         self._renderers, self._columns = renderers, dict(zip(renderers, heads.columns, strict=True))
-        long_groups = long_probes()
-        self._groups: dict[str, Any] = {
-            "short": prompt_groups(PROBES),
-            "long": len(PROBES) + np.arange(sum(map(len, long_groups))).reshape(len(long_groups), -1),
-        }
-        samples = [*PROBES, *(sample for group in long_groups for sample in group)]
         self._items = {
-            name: [renderer.render(sample, truncate="completion") for sample in samples]
+            (name, length): [renderer.render(sample, truncate="completion") for group in groups for sample in group]
             for name, renderer in renderers.items()
+            for length, groups in _GROUPS.items()
         }
-        short = [item.ids for items in self._items.values() for item in items[: len(PROBES)]]
-        self.calibration = int8.Calibration(short, next(iter(renderers.values())).control_ids)
+        # Other text than it is measured on.
+        typical = [each.render(sample, truncate="completion").ids for each in renderers.values() for sample in PROBES]
+        self.calibration = int8.Calibration(typical, next(iter(renderers.values())).control_ids)
         self._exact = {}
         backbone.pack(True)
-        for name, items in self._items.items():
-            outputs = heads(backbone(items)).split([len(item.positions) for item in items])
-            self._exact[name] = self._scores(name, [rows.numpy() for rows in outputs])
+        for length in _GROUPS:  # Rewards that render alike share their tokens.
+            items = [item for name in renderers for item in self._items[name, length]]
+            outputs = iter(heads(backbone(items)).split([len(item.positions) for item in items]))
+            for name in renderers:
+                rows = [next(outputs).numpy() for _ in self._items[name, length]]
+                self._exact[name, length] = self._scores(name, rows)
         backbone.pack(False)
 
     async def measure(self, name: str, engine: Engine) -> dict[str, Any]:
         """For `/models`. Refuses a reward that is above the bound."""
-        outputs = [(await asyncio.wrap_future(engine.submit([item]))).items[0] for item in self._items[name]]
-        scores, exact = self._scores(name, outputs), self._exact[name]
-        errors = {length: error_within_groups(scores, exact, groups) for length, groups in self._groups.items()}
+        errors = {}
+        for length, groups in _GROUPS.items():
+            outputs = [
+                (await asyncio.wrap_future(engine.submit([item]))).items[0] for item in self._items[name, length]
+            ]
+            scores, exact = self._scores(name, outputs), self._exact[name, length]
+            errors[length] = error_within_groups(scores, exact, np.arange(len(exact)).reshape(len(groups), -1))
         error = float(np.max(list(errors.values())))
         if not error <= ERROR_BOUND:
             raise SetupError(

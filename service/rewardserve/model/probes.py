@@ -29,11 +29,14 @@ _GROUPS = {
 PROBES = [Sample(prompt, completion) for prompt, completions in _GROUPS.items() for completion in completions]
 
 
-def long_probes() -> list[list[Sample]]:
-    """Groups of four rollouts, of up to a thousand tokens each. Each group carries the last one's rollouts on."""
-    prompt, chance = "Keep the shop's accounts for the year, step by step.", random.Random(0)
-    rollouts = [[_step(chance) for _ in range(36)] for _ in range(4)]
-    return [[Sample(prompt, "\n\n".join(steps[:count])) for steps in rollouts] for count in range(22, 37, 2)]
+def rollout_probes(rollouts: int, steps: range) -> list[list[Sample]]:
+    """Groups of completions that are much alike, as one policy's are. A step is about 25 tokens.
+
+    There is a group for each number of `steps`. It carries the last group's completions on, and so costs little.
+    """
+    prompt, chance = "Keep the shop's accounts, step by step. What is the last sum?", random.Random(rollouts)
+    written = [[_step(chance) for _ in range(steps.stop)] for _ in range(rollouts)]
+    return [[Sample(prompt, "\n\n".join(each[:count])) for each in written] for count in steps]
 
 
 def _step(chance: random.Random) -> str:
@@ -43,8 +46,7 @@ def _step(chance: random.Random) -> str:
     return chance.choice(
         [
             f"Next, {who} buys {count} {goods} at {price} dollars, which makes {count} * {price} = {total} dollars.",
-            f"Wait, let me check the {goods} again. If {who} paid {total} for {count}, each cost about {price}.",
-            f"We still owe {who} for {goods}: ${total}$ in all, so that goes on line {count}.",
-            chance.choice(PROBES).answer,
+            f"If {who} paid {total} dollars for {count} {goods}, each one cost {total} / {count} = {price} dollars.",
+            f"We owe {who} {price} dollars for each of {count} {goods}, so the sum is {total} dollars.",
         ]
     )

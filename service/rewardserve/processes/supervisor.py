@@ -74,8 +74,7 @@ class Supervisor:
                 while not traffic.drained:
                     await asyncio.sleep(0.05)
                 accepting.cancel()
-                closing = [front.channel.call("close") for front in self._open_fronts]
-                await asyncio.gather(*closing, return_exceptions=True)
+                await asyncio.gather(*map(_close, self._open_fronts))
                 healthy = await self._coordinator.healthy()
                 for task in lasting:
                     task.cancel()
@@ -174,3 +173,8 @@ class Supervisor:
             if self._open_fronts[0].hand_over(connection):
                 return True
         return False
+
+
+async def _close(front: Child) -> None:
+    with suppress(Overloaded):  # It has died.
+        await front.channel.call("close")

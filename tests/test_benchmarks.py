@@ -1,0 +1,40 @@
+"""The stress checks, and the GPU's benchmark on a CPU."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.servers import serve_command
+
+ROOT = Path(__file__).parents[1]
+# Ray opens many ports of its own, so it gets a network with only loopback in it.
+ISOLATED = ["bwrap", "--dev-bind", "/", "/", "--proc", "/proc", "--unshare-net", "--unshare-pid", "--die-with-parent"]
+
+
+def run(arguments, within=()):
+    command = [*within, sys.executable, "-m", *arguments.split()]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("check", ["burst", "soak --seconds 20", "cluster --fronts 1"])
+def test_stress(check):
+    run(f"benchmarks.stress {check}", ISOLATED if check.startswith("cluster") else ())
+
+
+def test_the_gpus_benchmark_gives_its_whole_table():
+    """Our own server stands in for vLLM, whose protocol it speaks."""
+    command = "benchmarks.gpu --device cpu --tiny --scale 0.01"
+    paths = [ROOT / line.split()[2] for line in run(f"{command} --write").splitlines()]
+    with serve_command(paths[0]) as (sequences, _), serve_command(paths[1]) as (steps, _):
+        peers = f"small={sequences.url} large={sequences.url} steps={steps.url}"
+        printed = run(f"{command} --vllm {peers} -- --fronts 1 --dtype float16")
+    rows = dict(re.findall(r"^\| (.*) \| (.*) \|$", printed, re.MULTILINE))
+    assert len(rows) == 8 and not re.search(r"\bnan\b", printed)
+    assert float(rows["0.6B, 6 workloads, × vLLM"]) > 0 < float(rows["8B, 4 workloads, × vLLM"])
+    ours, half = map(float, re.findall(r"([\d.]+)%", rows["Error, of a group's spread"]))
+    assert ours < half / 3
