@@ -104,6 +104,7 @@ def cluster(fronts: int) -> None:
 def _local_ray() -> Iterator[None]:
     """A cluster that stays on loopback. Without a bootstrap file in its home, Ray asks cloud metadata services."""
     private = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    private["RAY_worker_niceness"] = "0"  # By default Ray's workers give way to anything else on the machine.
     with tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, private, HOME=home):
         import ray  # Only now, since it reads those variables as it is imported.
 

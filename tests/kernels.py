@@ -21,7 +21,7 @@ def import_kernels():
         import triton.language as tl
         from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-        from rewardserve.backends.cuda import heads, kernels  # noqa: F401
+        from rewardserve.backends.cuda import attention, forward, heads, kernels  # noqa: F401
     if ON_GPU:
         return
 
@@ -43,6 +43,8 @@ def import_kernels():
         return TensorHandle(product.astype(np.float32) + start.data, tl.float32)
 
     InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl = dot, rounding_cast
+    # float32's small tiles would take four times as long here. The test of attention alone uses them.
+    forward.choose_tiling = lambda *shape: attention.choose_tiling(*shape[:3], 2, shape[4])
     kernels.functional = SimpleNamespace(linear=lambda x, weight: (x.double() @ weight.double().T).to(x.dtype))
 
 

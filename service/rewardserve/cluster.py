@@ -193,6 +193,7 @@ def _application(config: Config) -> Any:
         autoscaling_config=scaling,
         max_ongoing_requests=_UNLIMITED,
         graceful_shutdown_timeout_s=600,
+        health_check_period_s=2,  # Ray replaces a replica after three failures, and until then its callers get 503s.
         request_router_config=RequestRouterConfig(request_router_class=_BY_HASH),  # type: ignore[arg-type]
         ray_actor_options={"num_cpus": options.replica_cpus, "num_gpus": options.replica_gpus if on_gpu else 0},
         logging_config={"enable_access_log": False},

@@ -74,8 +74,10 @@ def _vanishing(weights):
     weights["model.layers.1.self_attn.o_proj.weight"] *= 2**15
 
 
-@both_kernels
-@pytest.mark.parametrize("change", [_always, _one_embedding, _vanishing])
+@pytest.mark.parametrize(
+    ("serve", "change"),
+    [(serving_kernels, _always), *((serving, each) for each in (_always, _one_embedding, _vanishing))],
+)
 def test_a_model_that_is_beyond_float16_is_served_in_bfloat16(tmp_path, serve, change):
     tiny.save(tmp_path, bfloat16=True)
     change_weights(tmp_path, change)

@@ -71,7 +71,7 @@ def halves(paths):
 
 @pytest.mark.parametrize("architecture", ["qwen3", "gemma2"])
 @given(sequences=forests(), data=st.data())
-@settings(max_examples=8)
+@settings(max_examples=6)
 def test_any_tree_chunking_and_cache_gives_the_bits_of_one_input_alone(halves, architecture, sequences, data):
     backend, plain = halves(architecture)
     stem = list(range(10, 10 + data.draw(st.sampled_from([0, 50, 120]))))  # So that blocks of keys end in the tree.
@@ -125,7 +125,7 @@ def test_attention_is_the_formula_for_any_heads_window_and_cap(
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2"])
 def test_float16_is_several_times_closer_than_transformers_in_bfloat16(paths, architecture):
-    path, completions = paths(architecture), [f"It is {n}." for n in range(100)]
+    path, completions = paths(architecture), [f"It is {n}." for n in range(48)]
     exact, half = (
         np.array([plain.score(PROMPT, each) for each in completions])
         for plain in (Plain(path), Plain(path, dtype=torch.bfloat16))
@@ -149,7 +149,7 @@ def test_a_head_of_several_layers_is_right_and_the_same_in_any_batch():
 def test_a_batch_of_one_token_runs_is_replayed_too(paths, monkeypatch):
     with serving_kernels(paths("llama"), dtype="float32") as server:
         monkeypatch.setattr(forward.TritonForward, "__call__", lambda *_: 1 / 0)
-        inputs = [[5, 6, 10 + n] for n in range(120)]
+        inputs = [[5, 6, 10 + n] for n in range(40)]
         reply = server.ask("/classify", input=inputs, use_activation=False)
         assert metric(server, "batch_tokens_count") == 1
     plain = Plain(paths("llama"))

@@ -39,7 +39,11 @@ class Processes:
         logged = {line["message"]: line.get("pid") for line in map(json.loads, server.start_log.splitlines())}
         self.engine = psutil.Process(logged["the engine's process has started"])
         self.fronts = [psutil.Process(pid) for message, pid in logged.items() if re.match(r"front \d is open", message)]
-        self.callers = [connections.enter_context(Client(server.url)) for _ in self.fronts]
+        self._connections = connections
+        self.connect()
+
+    def connect(self):
+        self.callers = [self._connections.enter_context(Client(self.server.url)) for _ in self.fronts]
         for caller in self.callers:
             caller.models()
 
@@ -82,13 +86,19 @@ def rewards(folders, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def several(rewards, folders, tmp_path_factory):
+def started(rewards, folders, tmp_path_factory):
     config = tmp_path_factory.mktemp("config") / "rewards.toml"
     lines = [f"rewards.{name}.{key} = {json.dumps(value)}" for name in rewards for key, value in rewards[name].items()]
     config.write_text("\n".join(lines))
     limits = ["--queue-mb", 1, "--queue-tokens", 20_000, "--batch-tokens", 8]
     with two_fronts("--config", config, "--policy-tokenizer", folders["bt"], *limits) as processes:
         yield processes
+
+
+@pytest.fixture
+def several(started):
+    started.connect()  # A refusal may have closed a connection, whose successor can go to either front.
+    return started
 
 
 def test_every_kind_of_reward_answers_as_in_one_process(several, rewards, folders):
