@@ -103,10 +103,12 @@ class _Attempt:
         store, on_triton = self._store(), self.weights.on_triton
         positions = min(self.weights.folder.max_length, store.shape[2])
         decoder = FusedDecoder(self.backbone, positions, paired_channels=not on_triton)
+        if not on_triton:
+            self._tune_products(decoder, decoder.embeddings, lambda: CpuForward(decoder, store))
+        unmapped(nn.ModuleList([decoder, self.backbone]))  # Only now, since tuning has replaced most of them.
         backend = self._on_triton(decoder, store) if on_triton else self._on_cpu(decoder, store)
         if backend and backend.wide and not self.check.passes_packed(backend.wide):
             return None
-        unmapped(decoder)
         return backend
 
     def tuned(self) -> Backend | None:
@@ -117,7 +119,7 @@ class _Attempt:
         elif not backbone.spread:
             backbone.pack(backbone.packable)
             self._tune_products(backbone.body, backbone.body.get_input_embeddings(), self._blocks)
-        unmapped(backbone)  # Only now, since tuning has replaced most of them.
+        unmapped(backbone)
         return self._packed() if backbone.packable else self._padded()
 
     def untouched(self) -> Backend:
@@ -126,7 +128,6 @@ class _Attempt:
 
     def _on_cpu(self, decoder: FusedDecoder, store: Tensor) -> PackedBackend | None:
         forward = CpuForward(decoder, store)
-        self._tune_products(decoder, decoder.embeddings, lambda: forward)
         wide = CpuForward(decoder, store.view(WIDE)) if store.dtype == torch.float16 else None
         return PackedBackend(forward, self.heads, wide, fused=True) if self._passes(forward) else None
 
@@ -187,6 +188,4 @@ class _Attempt:
         return BlockForward(self.backbone, self._store())
 
     def _store(self) -> Tensor:
-        store = make_store(self.backbone, max(self.budgets.slots, CHECK_SLOTS) + 1)  # The last slot is for padding.
-        store[:, :, : self.budgets.cache_tokens] = 0  # Takes the cache's memory now, and not in the first requests.
-        return store
+        return make_store(self.backbone, max(self.budgets.slots, CHECK_SLOTS) + 1)  # The last slot is for padding.

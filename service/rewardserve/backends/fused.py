@@ -84,7 +84,8 @@ class FusedDecoder(nn.Module):
             cos, sin = body.rotary_emb(places.float(), places, *filter(None, [layer_type]))
             return torch.cat([cos[0, :, : width // 2], sin[0, :, : width // 2]], dim=-1)[:, order].contiguous()
 
-        self.embeddings = nn.Embedding.from_pretrained(body.embed_tokens.weight)
+        self.embeddings = nn.Embedding(1, 1)  # Gemma's own would scale its rows in half precision.
+        self.embeddings.weight = body.embed_tokens.weight
         self._embedding_scale = float(getattr(body.embed_tokens, "scalar_embed_scale", 1))
         self._norm = _norm(body.norm, config.rms_norm_eps)
         self.layers = nn.ModuleList()

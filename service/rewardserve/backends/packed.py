@@ -48,6 +48,11 @@ class PackedBackend:
             "batch_invariant": self.batch_invariant,
         }
 
+    @torch.inference_mode()
+    def reserve(self, slots: int) -> None:
+        """Has a CPU take their memory now, and not during the first requests."""
+        self.forward.store[:, :, :slots] = 0
+
     def start(self, runs: Sequence[Run], wide: bool = False) -> Callable[[], Floats]:
         """Begins the pass. The result waits for it, and not for passes that are started after it."""
         forward = self.wide if wide and self.wide else self.forward

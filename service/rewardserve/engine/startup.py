@@ -29,6 +29,8 @@ def start_engine(
 ) -> Engine:
     """To be called on the `worker`'s thread."""
     backend = choose_backend(weights, heads, budgets, calibration)
+    allocator.release_freed_memory()  # Before the cache takes its own, or the peak would be their sum.
     if isinstance(backend, PackedBackend):
+        backend.reserve(budgets.cache_tokens)
         return Engine(PackedRunner(backend, budgets, heads.width), worker, queue_tokens)
     return Engine(PaddedRunner(backend, budgets), worker, queue_tokens)
