@@ -74,6 +74,8 @@ class _Soak:
         while self.going:
             await asyncio.sleep(max(1.5, self.seconds / 120))
             kind = next(kinds)
+            if kind == "code":  # Or else all the callers would end up with the front that is never killed.
+                self.client = AsyncClient(self.server.url, deadline=0, on_error="null")
             with suppress(psutil.Error, IndexError):  # A sandbox lives only for a moment.
                 victim = chance.choice(self.victims(kind))
                 self.last_kill[kind] = time.monotonic()
@@ -82,7 +84,7 @@ class _Soak:
 
     def victims(self, kind: str) -> list[psutil.Process]:
         """Only the server's own descendants."""
-        children = psutil.Process(self.server.pid).children()
+        children = [each for each in psutil.Process(self.server.pid).children() if each.status() != "zombie"]
         if kind == "front":
             fronts = self.server.logged_pids(r"front [1-9]\d* is open")
             return [child for child in children if child.pid in fronts]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from rewardserve.backends.budgets import Footprint, plan_budgets, share_memory
-from rewardserve.backends.choice import Weights
+from rewardserve.backends.weights import Weights
 from rewardserve.config import EngineOptions
 from rewardserve.engine.startup import model_thread, start_engine
 from rewardserve.errors import ItemError, SetupError

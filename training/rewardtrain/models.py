@@ -10,8 +10,8 @@ from transformers import AutoModel
 
 from rewardserve.backends.backbone import Backbone
 from rewardserve.backends.check import ParityCheck
-from rewardserve.backends.choice import Weights
 from rewardserve.backends.cpu import onednn
+from rewardserve.backends.weights import Weights
 from rewardserve.config import EngineOptions
 from rewardserve.errors import SetupError
 from rewardserve.model.checkpoint import classifier_class, load_model, unmapped

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from transformers import TokenizersBackend
 
 from rewardserve.backends.backbone import Backbone
-from rewardserve.backends.packed import Forward, PackedBackend
+from rewardserve.backends.packed import Forward
 from rewardserve.backends.tree import Run, fold
-from rewardserve.model.arrays import ints
+from rewardserve.model.arrays import Floats, ints
 from rewardserve.model.heads import Heads
 from rewardserve.model.probes import PROBES
 from rewardserve.model.rendered import Rendered
@@ -89,18 +89,18 @@ class ParityCheck:
             return False
         return True
 
-    def same_bits(self, backend: PackedBackend, sizes: Sequence[int]) -> bool:
+    def same_bits(self, begin: Callable[[Sequence[Run]], Callable[[], Floats]], sizes: Sequence[int]) -> bool:
         """Whether one input's outputs are the same alone, in chunks, and at every place in batches of these sizes."""
         ids = self._items[-1].ids
         path = np.arange(len(ids))
-        alone = backend.start([Run(ids, path)])()
+        alone = begin([Run(ids, path)])()
         cuts = sorted({0, 1, len(ids) // 3, len(ids) - 1, len(ids)})
-        chunks = [backend.start([Run(ids[start:end], path[:end])])() for start, end in pairwise(cuts)]
+        chunks = [begin([Run(ids[start:end], path[:end])])() for start, end in pairwise(cuts)]
         same = np.array_equal(np.concatenate(chunks), alone)
         for size in sizes:
             # The copies share their slots, into which they all write the same.
             lengths = [min(len(ids), size - start) for start in range(0, size, len(ids))]
-            outputs = backend.start([Run(ids[:length], path[:length]) for length in lengths])()
+            outputs = begin([Run(ids[:length], path[:length]) for length in lengths])()
             same = same and np.array_equal(outputs, np.concatenate([alone[:length] for length in lengths]))
         if not same:
             log.warning("on this device, a score's last digits depend on its batch")

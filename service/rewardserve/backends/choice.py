@@ -1,17 +1,14 @@
 """From weights to the fastest backend that passes the check at load."""
 
-import gc
 import logging
-import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
-from rewardserve.backends.architectures import abilities_of
 from rewardserve.backends.backbone import Backbone
 from rewardserve.backends.budgets import Budgets
 from rewardserve.backends.check import CHECK_SLOTS, ParityCheck
@@ -22,50 +19,14 @@ from rewardserve.backends.cuda import graphs, varlen
 from rewardserve.backends.fused import WIDE, FusedDecoder
 from rewardserve.backends.packed import BlockForward, Forward, PackedBackend, make_store
 from rewardserve.backends.padded import PaddedBackend
-from rewardserve.config import EngineOptions
+from rewardserve.backends.weights import Weights
 from rewardserve.errors import SetupError
-from rewardserve.model.checkpoint import load_model, unmapped
-from rewardserve.model.device import choose_dtype, has_fast_kernels
-from rewardserve.model.files import Folder
+from rewardserve.model.checkpoint import unmapped
 from rewardserve.model.heads import Heads
 
 log = logging.getLogger(__name__)
 
 Backend = PackedBackend | PaddedBackend
-
-
-class Weights:
-    """A checkpoint's model on its device. Tuning spoils it, so it is loaded again for the next path down."""
-
-    def __init__(self, folder: Folder, model_class: Any, device: torch.device, options: EngineOptions) -> None:
-        self.folder, self._model_class, self._device = folder, model_class, device
-        self._spread = options.device == "spread"
-        self.stock_dtype = choose_dtype(options.dtype, device)
-        self.on_triton = has_fast_kernels(device) or os.environ.get("TRITON_INTERPRET") == "1"
-        fits = abilities_of(folder.config.get_text_config().model_type).fits_fused_layer and not self._spread
-        self.fused_dtypes = [self.stock_dtype] if fits and (self.on_triton or device.type == "cpu") else []
-        if self.fused_dtypes and self.stock_dtype != torch.float32 and options.dtype != "bfloat16":
-            # float16 has three more bits. Only the fused layer notices when it overflows.
-            self.fused_dtypes, self.stock_dtype = [torch.float16, WIDE], WIDE
-        self.model: PreTrainedModel | None = None
-        """Only until the first path is tried, for its head."""
-        self._load([*self.fused_dtypes, self.stock_dtype][0])
-
-    def take(self, dtype: torch.dtype) -> tuple[Backbone, ParityCheck]:
-        """An untouched backbone, and the check that its faster forms must pass."""
-        if self.model is None:
-            log.warning("%s: loading it again, for the next path down", self.folder.source)
-            vars(self).pop("backbone", None)
-            gc.collect()  # A model holds cycles, and two copies may not fit.
-            torch.cuda.empty_cache()
-            self._load(dtype)
-        self.model = None
-        return self.backbone, ParityCheck(self.backbone, self.folder.tokenizer, self.folder.max_length)
-
-    def _load(self, dtype: torch.dtype) -> None:
-        placement: dict[str, Any] = {"device_map": "auto"} if self._spread else {}
-        self.model = load_model(self.folder, self._model_class, self._device, dtype, **placement)
-        self.backbone: Backbone = Backbone(self.model, self._spread)
 
 
 @torch.inference_mode()
@@ -146,7 +107,10 @@ class _Attempt:
         backend = PackedBackend(forward, in_fixed_order(self.heads), wide, fused=True)
         if not self.check.heads_agree(self.heads, backend.heads):
             return None
-        return replace(backend, batch_invariant=self.check.same_bits(backend, eager.sizes))
+        backend.batch_invariant = self.check.same_bits(backend.start, eager.sizes)
+        if wide and backend.batch_invariant:  # It has no graphs and is seldom used, so a few sizes will do.
+            backend.batch_invariant = self.check.same_bits(partial(backend.start, wide=True), eager.sizes[::8])
+        return backend
 
     def _packed(self) -> PackedBackend | None:
         if not self.backbone.packable:

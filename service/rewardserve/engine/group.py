@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from rewardserve.backends.budgets import Footprint, Memory, plan_budgets
-from rewardserve.backends.choice import Weights
+from rewardserve.backends.weights import Weights
 from rewardserve.config import EngineOptions
 from rewardserve.engine.engine import Engine
 from rewardserve.engine.protocol import LoadedModel, ModelSource, Parcel

@@ -3,9 +3,10 @@
 from concurrent.futures import Executor, ThreadPoolExecutor
 
 from rewardserve.backends.budgets import Budgets
-from rewardserve.backends.choice import Weights, choose_backend
+from rewardserve.backends.choice import choose_backend
 from rewardserve.backends.cpu.int8 import Calibration
 from rewardserve.backends.packed import PackedBackend
+from rewardserve.backends.weights import Weights
 from rewardserve.engine import allocator
 from rewardserve.engine.engine import Engine
 from rewardserve.engine.packed import PackedRunner

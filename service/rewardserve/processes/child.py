@@ -62,6 +62,7 @@ class Child:
         finally:
             pinging.cancel()
             self.kill()
+        await asyncio.to_thread(self._process.join, 10)  # Or else it would linger as a zombie.
 
     def kill(self) -> None:
         self._process.kill()

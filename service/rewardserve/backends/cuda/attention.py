@@ -21,6 +21,7 @@ from rewardserve.backends.tree import Run
 from rewardserve.model.arrays import Ints
 
 _LOG2_E = math.log2(math.e)
+_LONGEST_GRID_SIDE = 65_535
 TILE_FIELDS = 4
 
 
@@ -66,7 +67,8 @@ def plan_tiles(runs: Sequence[Run], tiling: Tiling) -> Ints:
 def attend_in_place(layer: Layer, tiling: Tiling, plan: Tensor, q_THD: Tensor, keys: Tensor, values: Tensor) -> None:
     """Writes over the queries. The launch depends on T alone, so one CUDA graph serves any runs and any context."""
     (tokens, heads, width), key_heads = q_THD.shape, keys.shape[1]
-    programs = 2 * triton.cdiv(tokens, tiling.tokens)  # Each run's last tile is only partly filled.
+    # Twice, since each run's last tile is only partly filled. A program takes more tiles if there are still more.
+    programs = min(2 * triton.cdiv(tokens, tiling.tokens), _LONGEST_GRID_SIDE)
     _tree_attention[key_heads, programs](
         q_THD,
         keys,

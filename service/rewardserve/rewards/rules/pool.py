@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -54,13 +55,15 @@ class _Worker:
             self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=ends, start_new_session=True)
         weakref.finalize(self, _end, self._process, lifeline)
         self._asked = self._answered = 0
+        self._unread = select.poll()  # The connection's own `poll` would add a sixth to a quick rule's time.
+        self._unread.register(self._connection, select.POLLIN)
         self._connection.send(sys.path)
         self._connection.send(setup)
 
     @property
     def idle(self) -> bool:
         """False once it has died, has left a question open, or has spoken unasked."""
-        return self._answered == self._asked and not self._connection.poll()
+        return self._answered == self._asked and not self._unread.poll(0)
 
     def ask(self, arguments: tuple[Any, ...] | None) -> tuple[str, Any]:
         self._asked += 1

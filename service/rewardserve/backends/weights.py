@@ -1,0 +1,54 @@
+"""A checkpoint's model on its device, in each of the types that are worth trying."""
+
+import gc
+import logging
+import os
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from rewardserve.backends.architectures import abilities_of
+from rewardserve.backends.backbone import Backbone
+from rewardserve.backends.check import ParityCheck
+from rewardserve.backends.fused import WIDE
+from rewardserve.config import EngineOptions
+from rewardserve.model.checkpoint import load_model
+from rewardserve.model.device import choose_dtype, has_fast_kernels
+from rewardserve.model.files import Folder
+
+log = logging.getLogger(__name__)
+
+
+class Weights:
+    """Tuning spoils a model, so it is loaded again for the next path down."""
+
+    def __init__(self, folder: Folder, model_class: Any, device: torch.device, options: EngineOptions) -> None:
+        self.folder, self._model_class, self._device = folder, model_class, device
+        self._spread = options.device == "spread"
+        self.stock_dtype = choose_dtype(options.dtype, device)
+        self.on_triton = has_fast_kernels(device) or os.environ.get("TRITON_INTERPRET") == "1"
+        fits = abilities_of(folder.config.get_text_config().model_type).fits_fused_layer and not self._spread
+        self.fused_dtypes = [self.stock_dtype] if fits and (self.on_triton or device.type == "cpu") else []
+        if self.fused_dtypes and self.stock_dtype != torch.float32 and options.dtype != "bfloat16":
+            # float16 has three more bits. Only the fused layer notices when it overflows.
+            self.fused_dtypes, self.stock_dtype = [torch.float16, WIDE], WIDE
+        self.model: PreTrainedModel | None = None
+        """Only until the first path is tried, for its head."""
+        self._load([*self.fused_dtypes, self.stock_dtype][0])
+
+    def take(self, dtype: torch.dtype) -> tuple[Backbone, ParityCheck]:
+        """An untouched backbone, and the check that its faster forms must pass."""
+        if self.model is None:
+            log.warning("%s: loading it again, for the next path down", self.folder.source)
+            vars(self).pop("backbone", None)
+            gc.collect()  # A model holds cycles, and two copies may not fit.
+            torch.cuda.empty_cache()
+            self._load(dtype)
+        self.model = None
+        return self.backbone, ParityCheck(self.backbone, self.folder.tokenizer, self.folder.max_length)
+
+    def _load(self, dtype: torch.dtype) -> None:
+        placement: dict[str, Any] = {"device_map": "auto"} if self._spread else {}
+        self.model = load_model(self.folder, self._model_class, self._device, dtype, **placement)
+        self.backbone: Backbone = Backbone(self.model, self._spread)
