@@ -48,6 +48,17 @@ def test_an_idle_worker_that_is_killed_costs_nothing(rules, sent):
         assert server.scores(model=model, **BODY) == RIGHT
 
 
+def test_a_worker_whose_timekeeper_is_killed_is_replaced(rules):
+    server, process = rules
+    workers = process.children()
+    children = [child for worker in workers for child in worker.children()]
+    for worker in workers:
+        worker.kill()
+    eventually(lambda: not running(workers))
+    assert [server.scores(model=model, **BODY) for model in ("exact", "math", "own")] == [RIGHT] * 3
+    eventually(lambda: not running(children))
+
+
 def test_a_busy_worker_that_is_killed_gives_a_503_and_then_right_scores(rules, tmp_path):
     server, process = rules
     slow = {"model": "own", "prompt": "?", "completion": "4", "metadata": str(tmp_path / "begun")}

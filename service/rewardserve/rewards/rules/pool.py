@@ -63,7 +63,7 @@ class _Worker:
     @property
     def idle(self) -> bool:
         """False once it has died, has left a question open, or has spoken unasked."""
-        return self._answered == self._asked and not self._unread.poll(0)
+        return self._process.poll() is None and self._answered == self._asked and not self._unread.poll(0)
 
     def ask(self, arguments: tuple[Any, ...] | None) -> tuple[str, Any]:
         self._asked += 1
