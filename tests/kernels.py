@@ -1,13 +1,14 @@
 """Where the GPU's kernels run in tests: on a GPU if there is one, and otherwise in Triton's interpreter."""
 
 import os
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import torch
 
+from rewardserve.backends.check import ParityCheck
 from rewardserve.backends.cuda import graphs
 from tests.servers import serving
 
@@ -55,12 +56,14 @@ def rerun(forward):
 
 
 @contextmanager
-def serving_kernels(rewards, capture=rerun, **options):
+def serving_kernels(rewards, capture=rerun, check_bits=ON_GPU, **options):
+    """In the interpreter, the check of the bits is half of a start."""
     real_graphs = ON_GPU and capture is rerun
     options = {"device": "cuda" if ON_GPU else "cpu", "batch_tokens": 128, "cache_mb": 8} | options
     with (
         mock.patch.dict(os.environ, _INTERPRET),
         mock.patch.object(graphs, "graph_capture", graphs.graph_capture if real_graphs else lambda: capture),
+        nullcontext() if check_bits else mock.patch.object(ParityCheck, "same_bits", return_value=False),
         serving(rewards, **options) as server,
     ):
         yield server

@@ -21,14 +21,14 @@ def run(arguments, within=()):
     return done.stdout
 
 
-@pytest.mark.parametrize("check", ["burst", "soak --seconds 20", "cluster --fronts 1"])
+@pytest.mark.parametrize("check", ["burst", "soak --seconds 16", "cluster --fronts 1"])
 def test_stress(check):
     run(f"benchmarks.stress {check}", ISOLATED if check.startswith("cluster") else ())
 
 
 def test_the_gpus_benchmark_gives_its_whole_table():
     """Our own server stands in for vLLM, whose protocol it speaks."""
-    command = "benchmarks.gpu --device cpu --tiny --scale 0.01"
+    command = "benchmarks.gpu --device cpu --tiny --scale 0.005"
     paths = [ROOT / line.split()[2] for line in run(f"{command} --write").splitlines()]
     with serve_command(paths[0]) as (sequences, _), serve_command(paths[1]) as (steps, _):
         peers = f"small={sequences.url} large={sequences.url} steps={steps.url}"

@@ -80,7 +80,7 @@ class Replica:
     async def __call__(self, request: dict[str, Any], body: bytes) -> Answer:
         """A caller that leaves cancels this call, which closes its connection."""
         url = URL(f"{self._url}{quote(request['path'])}?{request['query_string'].decode('latin-1')}", encoded=True)
-        given = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in request["headers"]]
+        given = [(name.decode("latin-1"), value.decode(errors="replace")) for name, value in request["headers"]]
         headers = [(name, value) for name, value in given if name in _FORWARDED_HEADERS]
         try:
             async with self._session.request(

@@ -25,7 +25,7 @@ from rewardserve.model.arrays import ints
 from tests import tiny
 from tests.backends.test_exactness import COMPLETIONS, PROMPT
 from tests.engine.test_engine import ByHand, forests, item
-from tests.kernels import ON_GPU, serving_kernels
+from tests.kernels import ON_GPU, rerun, serving_kernels
 from tests.plain import Plain
 from tests.servers import metric
 
@@ -61,7 +61,7 @@ def test_in_float32_over_http(paths, name):
 def halves(paths):
     @cache
     def load(architecture):
-        with serving_kernels(paths(architecture), dtype="float16") as server:
+        with serving_kernels(paths(architecture), dtype="float16", check_bits=True) as server:
             shown = server.models()["only"]
             assert (shown["attention"], shown["dtype"], shown["batch_invariant"]) == ("triton+graphs", "float16", True)
             return server.engine.runner.backend, Plain(paths(architecture)).model
@@ -183,7 +183,7 @@ def _batch_dependent(self, linear, x):
 def test_the_check_at_load_passes_over_what_is_wrong_and_says_so(paths, monkeypatch, caplog, broken, capture, shown):
     if broken:
         monkeypatch.setattr(*broken)
-    with serving_kernels(paths("llama"), dtype="float32", **({"capture": capture} if capture else {})) as server:
+    with serving_kernels(paths("llama"), capture or rerun, "batch_invariant" in shown, dtype="float32") as server:
         assert server.models()["only"].items() >= shown.items()
         scores = server.scores(prompt="?", completions=["a", "b c"])
     assert scores == approx([Plain(paths("llama")).score("?", each) for each in ("a", "b c")], abs=1e-4)

@@ -48,9 +48,13 @@ class Coordinator:
         return all(model.engine in status and status[model.engine].alive for model in self._models.values())
 
     async def add(self, pid: int, follower: Follower) -> None:
-        async with self._switching:
-            await follower.prepare(self._version.value, self._models)
-            self._followers[pid] = follower
+        """Several can prepare at once. One that a swap overtakes prepares again."""
+        while pid not in self._followers:
+            version = self._version.value
+            await follower.prepare(version, self._models)
+            async with self._switching:
+                if version == self._version.value:
+                    self._followers[pid] = follower
 
     def remove(self, pid: int) -> None:
         self._followers.pop(pid, None)
