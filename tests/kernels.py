@@ -8,11 +8,12 @@ from unittest import mock
 import numpy as np
 import torch
 
-from rewardserve.backends.check import ParityCheck
 from rewardserve.backends.cuda import graphs
 from tests.servers import serving
 
 ON_GPU = torch.cuda.is_available()
+# By name, since importing it here would import Triton too early.
+_SAME_BITS = "rewardserve.backends.check.ParityCheck.same_bits"
 _INTERPRET = {} if ON_GPU else {"TRITON_INTERPRET": "1"}
 
 
@@ -63,7 +64,7 @@ def serving_kernels(rewards, capture=rerun, check_bits=ON_GPU, **options):
     with (
         mock.patch.dict(os.environ, _INTERPRET),
         mock.patch.object(graphs, "graph_capture", graphs.graph_capture if real_graphs else lambda: capture),
-        nullcontext() if check_bits else mock.patch.object(ParityCheck, "same_bits", return_value=False),
+        nullcontext() if check_bits else mock.patch(_SAME_BITS, return_value=False),
         serving(rewards, **options) as server,
     ):
         yield server
