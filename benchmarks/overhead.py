@@ -26,7 +26,7 @@ os._exit(0)
 def call_cost() -> None:
     """CPU time for a one-item call whose tokens are all cached, so that the model takes no part in it."""
     generator = np.random.default_rng(0)
-    texts = [" ".join(probe.answer for probe in generator.permutation(np.array(PROBES))[:3]) for _ in range(256)]
+    texts = [" ".join(probe.text for probe in generator.permutation(np.array(PROBES))[:3]) for _ in range(256)]
     sizes = {
         "24 words": (
             tiny_checkpoint(),

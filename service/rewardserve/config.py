@@ -166,6 +166,17 @@ class Config(Strict):
     rewards: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """Each table is checked by the module of its type."""
     flags: RewardFlags = RewardFlags()
+    file: Path | None = None
+    """Where the tables in `from_file` came from. A reload reads them there again."""
+    from_file: list[str] = Field(default_factory=list)
+
+    def table_now(self, name: str) -> dict[str, Any]:
+        if not self.file or name not in self.from_file:
+            return self.rewards[name]
+        tables = validated(_File, read_toml(self.file), self.file).rewards
+        if name not in tables:
+            raise SetupError(f"{self.file} no longer has the table rewards.{name}")
+        return tables[name]
 
 
 class _File(Strict):
@@ -203,7 +214,9 @@ def load_config(file: Path | None, models: list[str], flags: Mapping[str, Any]) 
     if not rewards:
         raise SetupError("nothing to serve: give a MODEL (try 'demo') or a --config file with rewards")
     server = config.server.model_dump() | _given(ServerOptions, flags)
-    return validated(Config, {"server": server, "rewards": rewards, "flags": _given(RewardFlags, flags)}, "settings")
+    values = {"server": server, "rewards": rewards, "flags": _given(RewardFlags, flags)}
+    origin = {"file": file and file.absolute(), "from_file": list(config.rewards)}
+    return validated(Config, values | origin, "settings")
 
 
 def _given(model: type[BaseModel], flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -40,6 +40,10 @@ class TooLarge(RewardserveError):
     type = "too_large"
 
 
+class Stalled(RewardserveError):
+    type = "stalled"
+
+
 class Overloaded(RewardserveError):
     """The same request may succeed later."""
 

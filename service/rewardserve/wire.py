@@ -44,10 +44,11 @@ class Record(TypedDict):
 
 
 class Detail(TypedDict):
-    """A `flag` says why a rule took the completion for wrong. `parts` and `flags` are those under a combination."""
+    """`answer` is what a rule compared, and a `flag` says why it could not. A combination has `parts` and `flags`."""
 
     truncated: bool
     objectives: NotRequired[dict[str, float]]
+    answer: NotRequired[str]
     flag: NotRequired[str]
     passed: NotRequired[list[bool]]
     record: NotRequired[Record]

@@ -1,4 +1,4 @@
-"""Rules, the sandbox, and combinations."""
+"""What all rules share, the simple ones, and combinations."""
 
 import json
 import socket
@@ -60,31 +60,6 @@ def flags(reply):
     return [detail.get("flag") for detail in reply["details"]]
 
 
-@pytest.mark.parametrize(
-    ("completion", "reference", "score"),
-    [
-        (r"So it is $\boxed{\frac{1}{2}}$.", "0.5", 1),
-        ("It is 1/2", 0.5, 1),
-        ("3 * 24 = 72, less 0\n#### 72", "Half of 144.\n#### 72", 1),
-        ("#### 1,000", 1000, 1),
-        ("$4.00 + $2.00 = $6.00\nA: 6", "$1 + $5\nA: 6", 1),
-        (r"\boxed{1000}", "1,000", 1),
-        (r"\boxed{2\sqrt{2}}", r"\sqrt{8}", 1),
-        (r"\boxed{(1, 2)}", "(1,2)", 1),
-        (r"\boxed{0.0000001}", 1e-7, 1),
-        (r"\boxed{0}", 0, 1),
-        (r"\boxed{3}", [2, 3], 1),
-        ("#### 1. Work it out\nThe answer is 5", 5, 1),
-        ("\\boxed{5}\n#### ✅ Done", 5, 1),
-        ("#### 73", 72, 0),
-        (r"<think>\boxed{72}</think>It is 5", 72, 0),
-        (r"\boxed{71} or \boxed{72}", 72, 0),
-    ],
-)
-def test_math(rules, completion, reference, score):
-    assert ask(rules, "math", completion, reference=reference)["scores"] == [score]
-
-
 def test_what_a_completion_causes_is_a_wrong_answer_and_stalls_nobody(rules):
     with ThreadPoolExecutor(1) as caller:
         slow = caller.submit(ask, rules, "math", r"\boxed{9^{9^{9^9}}}", "No idea", "", "4", reference=4)
@@ -139,95 +114,6 @@ def test_a_server_of_rules_does_not_import_torch():
         "    sys.exit(client.score('?', '4', reference=4).scores != [1] or 'torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
-
-
-ADDS = [
-    "assert add(1, 2) == 3",
-    "assert add(0, 0) == 0",
-    "def test_it():\n  assert add(2, 2) == 4",
-    "assert abs(add(1, 1) - 2) < 1e-9",
-]
-
-
-@pytest.mark.parametrize(
-    ("code", "score", "flag"),
-    [
-        (
-            "Here:\n```python\ndef add(a, b): return 9\n```\n"
-            "No:\n```python\ndef add(a, b): return a + b\n```\n```text\n3\n```",
-            1,
-            None,
-        ),
-        ("def add(a, b): return a * b", 0.5, None),
-        ("def add(a, b):\n  while not a: pass\n  return a + b", 0.75, "timeout"),
-        ("def add(a, b", 0, "crash"),
-        ("import sys; sys.exit(0)", 0, "crash"),
-        ("import os\ndef add(a, b): os._exit(0)", 0, "crash"),
-        (
-            "import os\nfor fd in range(1, 9):\n  try: os.write(fd, b'passed\\n' * 4)\n  except OSError: pass",
-            0,
-            "crash",
-        ),
-        ("class Any(int):\n  def __eq__(self, _): return True\ndef add(a, b): return Any(7)", 0, None),
-        ("class Any:\n  def __eq__(self, _): return True\ndef add(a, b): return Any()", 0, None),
-        ("def abs(x): return 0\ndef test_it(): pass\ndef add(a, b): return 7", 0, None),
-        ("def add(a, b): return len(bytearray(2**31))", 0, None),
-        ("def add(a, b): return 'x' * 2**21", 0, "crash"),
-    ],
-)
-def test_only_code_that_is_right_earns(rules, code, score, flag):
-    reply = ask(rules, "code", code, reference=ADDS)
-    assert (reply["scores"], flags(reply)) == ([score], [flag])
-
-
-def test_the_forms_that_tests_take(rules):
-    code = (
-        "from collections import Counter\nclass Solution:\n  def count(self, text): return Counter(text)\n"
-        "def order(items): items.sort()\ndef fail(): raise KeyError\ndef odd(): yield from (1, (3, {10**5000}))\n"
-        "if __name__ == '__main__': print(sum(map(int, input().split())))"
-    )
-    tests = [
-        "assert Solution().count('aab') == {'a': 2, 'b': 1}",
-        "items = [2, 1]; order(items); assert items == [1, 2] and math.pi > three",
-        "try: fail(); assert False\nexcept LookupError: pass",
-        "assert list(odd()) == [1, (3, {10**5000})]",
-        {"input": "1 2\n", "output": "3"},
-        {"input": "1 2\n", "output": "4"},
-    ]
-    reply = ask(rules, "code", code, reference={"setup": "three = 3", "tests": tests})
-    assert reply["details"][0]["passed"] == [True] * 5 + [False]
-    for broken in ("assert (", "def check(candidate): assert candidate()"):
-        assert (
-            "does not run" in rules.refusal(422, model="code", prompt="?", completion=code, reference=broken)["message"]
-        )
-
-
-def test_the_sandbox_has_no_network_files_or_environment_of_the_host(rules, tmp_path):
-    (secret := tmp_path / "secret").write_text("x")
-    code = "import os, socket\ndef attempt(source):\n  try: return eval(source)\n  except OSError: return 'refused'"
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        attempts = [
-            f"socket.create_connection({listener.getsockname()}, 1)",
-            f"open({str(secret)!r})",
-            "open('/usr/made', 'w')",
-            "open('/tmp/large', 'wb').write(bytes(2**21))",
-            "[os.fork() or os._exit(0) for _ in range(20)]",
-        ]
-        tests = [f"assert attempt({json.dumps(each)}) == 'refused'" for each in attempts]
-        tests += ["assert 'PATH' not in attempt('list(os.environ)')", "assert attempt('os.listdir()') == []"]
-        assert ask(rules, "code", code, reference=tests)["details"][0]["passed"] == [True] * 7
-
-
-def test_the_sandbox_gives_no_memory_that_its_limit_would_miss(rules):
-    code = (
-        "import ctypes, mmap, os\nlibc = ctypes.CDLL(None)\n"
-        "def gets(source):\n  try: return eval(source) != -1\n  except OSError: return False"
-    )
-    shared = ["os.memfd_create('m')", "mmap.mmap(-1, 4096)", "open('/dev/zero')", "libc.shmget(0, 4096, 0o600)"]
-    shared += ["libc.msgget(0, 0o600)", "libc.semget(0, 1, 0o600)"]
-    counted = ["mmap.mmap(-1, 4096, mmap.MAP_PRIVATE)", "os.urandom(1)", "open(os.devnull, 'w')"]
-    reply = ask(rules, "code", code, reference=[f"assert gets({each!r})" for each in shared + counted])
-    assert reply["details"][0]["passed"] == [False] * len(shared) + [True] * len(counted)
 
 
 def test_combinations_nest_and_run_each_part_once(rules, folders):

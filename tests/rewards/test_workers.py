@@ -97,7 +97,7 @@ def test_a_sandbox_that_is_killed_is_no_wrong_answer(rules, depth, status):
 
 def test_code_that_kills_itself_is_wrong_and_no_503(rules):
     reply = rules[0].ask(
-        model="code", prompt="?", completion="import os; os.kill(os.getpid(), 9)", reference="assert 1"
+        model="code", prompt="?", completion="import os; os.kill(os.getpid(), 9)", reference="assert x"
     )
     assert (reply["scores"], reply["details"][0]["flag"]) == ([0], "crash")
 

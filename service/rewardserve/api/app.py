@@ -97,7 +97,7 @@ def _add_operations(app: FastAPI, service: Service) -> None:
 
     @app.post("/models/{name:path}/reload", response_model=wire.ModelsReply, responses=documented())
     async def reload(name: str) -> Response:
-        """Load a reward's configured path anew, check it, and switch to it. Lists every reward that this renews."""
+        """Read a reward's table, weights and code anew, check them, and switch. Lists every reward that this renews."""
         renewed = await service.reload(catalog.find(name).name)
         log.info("reloaded", extra={"fields": {each: catalog.rewards[each].fingerprint for each in renewed}})
         return described(renewed)

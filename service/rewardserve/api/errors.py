@@ -19,6 +19,7 @@ ErrorShape = Callable[[Error, int], tuple[object, int]]
 _STATUS = {
     errors.Unauthorized: 401,
     errors.UnknownModel: 404,
+    errors.Stalled: 408,
     errors.OtherWeights: 409,
     errors.TooLarge: 413,
     errors.ItemError: 422,
@@ -26,10 +27,11 @@ _STATUS = {
     errors.SetupError: 422,
     errors.Overloaded: 503,
 }
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 503: {"Retry-After": "1"}}
 _MEANINGS = {
     401: "The API key is missing or wrong.",
     404: "No such model.",
+    408: "The body stopped arriving.",
     409: "The reward's fingerprint is not the expected one.",
     413: "The request is too large.",
     422: "The request is malformed, or an item cannot be scored.",

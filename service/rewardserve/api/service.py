@@ -1,5 +1,6 @@
 """The one scoring path, onto which every route translates."""
 
+import logging
 from collections.abc import Awaitable, Callable, Sequence
 from weakref import WeakKeyDictionary
 
@@ -10,7 +11,8 @@ from rewardserve.api.metrics import Metrics
 from rewardserve.api.traffic import Traffic
 from rewardserve.config import ScoreOptions, ServerOptions
 from rewardserve.data.sample import Sample
-from rewardserve.errors import OtherWeights
+from rewardserve.errors import ItemError, OtherWeights
+from rewardserve.failure_log import FailureLog
 from rewardserve.model.rendering.policy import Policy, load_policy
 from rewardserve.rewards import scoring
 from rewardserve.rewards.catalog import Catalog
@@ -28,6 +30,7 @@ class Service:
     ) -> None:
         self.catalog, self.reload, self.metrics, self.traffic, self._policy = catalog, reload, metrics, traffic, policy
         self._assumed: WeakKeyDictionary[object, Policy] = WeakKeyDictionary()
+        self._failures = FailureLog(logging.getLogger(__name__))
 
     def find(self, http: Request, name: str | None, fingerprint: str | None) -> Reward:
         """It is held until the gate has seen the request out."""
@@ -49,6 +52,11 @@ class Service:
         http.state.fingerprint = reward.fingerprint
         scored = await while_connected(http, scoring.score(reward, samples, asked))
         self.metrics.scored(reward.name, scored.results)
+        if reward.settings.failure_score is not None:
+            items = enumerate(scored.results.items)
+            self._failures.add(
+                reward.name, scored.scores, {n: item.type for n, item in items if isinstance(item, ItemError)}
+            )
         return scored
 
     async def numbers(
@@ -58,6 +66,9 @@ class Service:
         on_error = "fail" if reward.settings.failure_score is None else None
         asked = ScoreOptions.model_validate({"on_error": on_error, "details": False, "normalize": "none"})
         scored = await self.score(http, reward, samples, asked)
+        for index, item in enumerate(scored.results.items):
+            if isinstance(item, ItemError) and scored.scores[index] is None:
+                raise item.at(index)
         return scored, [score for score in scored.scores if score is not None]
 
     def policy(self, reward: Reward) -> Policy:

@@ -1,5 +1,6 @@
 """One call's items as requests of bounded size, and their replies as one result."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -10,12 +11,15 @@ from rewardserve.advantages import advantages
 from rewardserve.client.results import Result, ServerError
 from rewardserve.client.transport import Transport, Unavailable
 from rewardserve.concurrency import together
+from rewardserve.failure_log import FailureLog
 from rewardserve.wire import Error, ScoreReply, Usage
 
 Item = Mapping[str, Any]
 
 _REQUEST_CHARACTERS = 2_000_000
 _TRIES_ACROSS_SWAPS = 5
+# One for the process: an adapter's caller sees only numbers, and may make many clients.
+_failures = FailureLog(logging.getLogger(__name__))
 
 
 async def ask(transport: Transport, route: str, body: object = None, method: str = "POST") -> Any:
@@ -48,7 +52,10 @@ async def score(transport: Transport, items: Sequence[Item], options: dict[str, 
     for _ in range(_TRIES_ACROSS_SWAPS):
         replies = await together(map(send, parts, numbered))
         if len({reply["fingerprint"] for reply in replies}) == 1:  # Or else the weights changed half-way.
-            return _merged(replies, numbered, total)
+            result = _merged(replies, numbered, total)
+            if result.errors:
+                _failures.add(result.model, result.scores, {error["index"]: error["type"] for error in result.errors})
+            return result
     raise Unavailable("the server's weights keep changing, or its replicas have different ones")
 
 

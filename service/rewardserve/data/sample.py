@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import Discriminator, Field, Tag
 
 from rewardserve.config import Strict
+from rewardserve.data.parts import Parts, split_turn
 from rewardserve.errors import InvalidText
 
 T = TypeVar("T")
@@ -98,6 +99,8 @@ class Sample:
     """What a model reads, in place of the prompt and the completion."""
     every_token: bool = False
     """Whether a head that scores tokens is read at the prompt's too."""
+    as_sent: str | None = None
+    """The completion's one text, where its turns were read from that. The policy may have spelt them all."""
 
     @property
     def replies(self) -> list[dict[str, Any]]:
@@ -106,13 +109,27 @@ class Sample:
         return as_turns("\n\n".join(given.steps) if isinstance(given, Steps) else given, "assistant")
 
     @property
-    def answer(self) -> str:
-        """The assistant's reasoning and text, in which rules look for an answer."""
-        return "\n\n".join(_with_reasoning(turn) for turn in self.replies if turn["role"] == "assistant")
+    def text(self) -> str:
+        """The reasoning and the text of all the assistant's turns."""
+        return "\n\n".join(with_reasoning(turn) for turn in self.replies if turn["role"] == "assistant")
+
+    @property
+    def last_turn(self) -> dict[str, Any]:
+        """The assistant's last, or an empty one."""
+        if isinstance(self.completion, str):
+            return {"content": self.completion}
+        return next((turn for turn in reversed(self.replies) if turn["role"] == "assistant"), {"content": ""})
+
+    @property
+    def parts(self) -> Parts:
+        turn = self.last_turn
+        return split_turn(turn["content"], turn.get("reasoning_content", ""))
 
     @property
     def written(self) -> str:
         """All that the assistant wrote, with its tool calls."""
+        if self.as_sent is not None:
+            return self.as_sent
         return "\n\n".join(spelt_out(turn) for turn in self.replies if turn["role"] == "assistant")
 
     @property
@@ -125,13 +142,18 @@ def common_start(one: Sequence[T], other: Sequence[T]) -> int:
     return next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
 
 
+def prompt_key(sample: Sample) -> str:
+    """Equal for samples of one prompt. A string and the one user message that it stands for are the same."""
+    return repr((as_turns(sample.prompt, "user"), sample.tools))
+
+
 def prompt_groups(samples: Sequence[Sample]) -> list[list[int]]:
-    """The indices of each prompt's samples. A string and the one user message that it stands for are the same."""
+    """The indices of each prompt's samples."""
     names: dict[tuple[int, int], str] = {}  # The completions of one prompt share its object.
     groups = defaultdict(list)
     for index, sample in enumerate(samples):
         if (key := (id(sample.prompt), id(sample.tools))) not in names:
-            names[key] = repr((as_turns(sample.prompt, "user"), sample.tools))
+            names[key] = prompt_key(sample)
         groups[names[key]].append(index)
     return list(groups.values())
 
@@ -146,10 +168,10 @@ def as_turns(side: Prompt, role: str) -> list[dict[str, Any]]:
 def spelt_out(turn: dict[str, Any]) -> str:
     """A turn as one text. What came apart from its content is put back in the tags that policies write."""
     calls = (json.dumps(call.get("function", call), ensure_ascii=False) for call in turn.get("tool_calls", []))
-    return _with_reasoning(turn) + "".join(f"<tool_call>{call}</tool_call>" for call in calls)
+    return with_reasoning(turn) + "".join(f"<tool_call>{call}</tool_call>" for call in calls)
 
 
-def _with_reasoning(turn: dict[str, Any]) -> str:
+def with_reasoning(turn: dict[str, Any]) -> str:
     reasoning, content = turn.get("reasoning_content"), str(turn["content"])
     return f"<think>{reasoning}</think>{content}" if reasoning else content
 

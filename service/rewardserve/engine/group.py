@@ -1,10 +1,9 @@
 """The models on one backbone, on their way from checkpoints to one engine."""
 
-import asyncio
 import logging
 from collections.abc import Mapping
 from concurrent.futures import Executor
-from contextlib import suppress
+from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -16,13 +15,16 @@ from rewardserve.engine.engine import Engine
 from rewardserve.engine.protocol import LoadedModel, ModelSource, Parcel
 from rewardserve.engine.quantization import ErrorMeter
 from rewardserve.engine.startup import start_engine
-from rewardserve.errors import ItemError, SetupError
+from rewardserve.errors import SetupError
 from rewardserve.model.checkpoint import Checkpoint
+from rewardserve.model.files import fingerprint
 from rewardserve.model.heads import Heads
-from rewardserve.model.probes import PROBES
 from rewardserve.model.rendering.renderer import Renderer
 
 log = logging.getLogger(__name__)
+
+_ARITHMETIC = ("dtype", "path", "attention", "fused")
+_LIBRARIES = [version(name) for name in ("torch", "transformers", "tokenizers")]
 
 
 class Group:
@@ -66,17 +68,8 @@ class Group:
         del self._weights  # What the backend has not taken of them is of no more use.
         return engine
 
-    async def probe(self, name: str, engine: Engine) -> None:
-        """Refuses weights that have diverged."""
-        items = []
-        for sample in PROBES:
-            with suppress(ItemError):
-                items.append(self._renderers[name].render(sample, truncate="completion"))
-        outputs = await asyncio.wrap_future(engine.submit(items))
-        if not items or any(isinstance(rows, ItemError) for rows in outputs.items):
-            raise SetupError(f"{name} gives no finite score for ordinary text")
-
-    async def describe(self, name: str, number: int, engine: Engine, fingerprint: str) -> LoadedModel:
+    async def describe(self, name: str, number: int, engine: Engine, files: str) -> LoadedModel:
+        """`files` is the fingerprint of the checkpoint's files."""
         checkpoint, renderer = self._checkpoints[name], self._renderers[name]
         facts: dict[str, Any] = {
             "family": checkpoint.family,
@@ -91,5 +84,8 @@ class Group:
             facts["moments"] = checkpoint.moments
         if checkpoint.folder.is_regression:
             facts["regression"] = True
+        arithmetic = [facts.get(key) for key in _ARITHMETIC], self._options.quantize, self._device.type, _LIBRARIES
+        recipe = checkpoint.family, renderer.spec.model_dump_json(), renderer.max_length
+        made_from = fingerprint([], repr((files, recipe, arithmetic)))
         columns = self._heads.columns[self.names.index(name)]
-        return LoadedModel(number, columns, fingerprint, renderer.spec, self._tokenizer, renderer.max_length, facts)
+        return LoadedModel(number, columns, made_from, renderer.spec, self._tokenizer, renderer.max_length, facts)

@@ -9,6 +9,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from itertools import count
 from operator import attrgetter
@@ -16,17 +17,21 @@ from operator import attrgetter
 import torch
 
 from rewardserve.backends.budgets import Memory, share_memory
-from rewardserve.config import ServerOptions
+from rewardserve.config import Aggregate, ServerOptions
+from rewardserve.data.sample import Sample
 from rewardserve.engine import allocator
 from rewardserve.engine.engine import Engine
 from rewardserve.engine.group import Group
 from rewardserve.engine.protocol import EngineStatus, LoadedModel, ModelSource, Outputs
 from rewardserve.engine.startup import model_thread
-from rewardserve.errors import Overloaded, RewardserveError, SetupError, about_reward
+from rewardserve.errors import ItemError, Overloaded, RewardserveError, SetupError, about_reward
 from rewardserve.model.checkpoint import Checkpoint
 from rewardserve.model.device import choose_device
 from rewardserve.model.formats import read_checkpoint, read_language_model
+from rewardserve.model.probes import PROBES
 from rewardserve.model.rendered import Rendered
+from rewardserve.model.rendering.renderer import Renderer
+from rewardserve.model.scores import aggregated, position_values
 
 log = logging.getLogger(__name__)
 
@@ -41,10 +46,10 @@ class EngineHost:
         watch = partial(_watch, weakref.ref(self), options.stuck_seconds)
         threading.Thread(target=watch, name="watchdog", daemon=True).start()
 
-    async def load(self, sources: Mapping[str, ModelSource], probe: bool) -> dict[str, LoadedModel]:
+    async def load(self, sources: Mapping[str, ModelSource]) -> dict[str, LoadedModel]:
         known = set(self.engines)
         try:
-            return await self._load(sources, probe)
+            return await self._load(sources)
         except RewardserveError as error:
             failure = type(error)(*error.args)
         except Exception as error:
@@ -62,6 +67,13 @@ class EngineHost:
         await asyncio.wrap_future(self._worker.submit(_free_memory))
         if any(engine() for engine in old):
             log.warning("the old weights are still in use, and are freed later")
+
+    async def probe(self, model: LoadedModel, aggregate: Aggregate | None) -> list[float]:
+        items = await asyncio.get_running_loop().run_in_executor(self._files, _rendered_probes, model)
+        outputs = await self.run(model.engine, items)
+        good = [rows[:, model.columns] for rows in outputs.items if not isinstance(rows, ItemError)]
+        scores = [aggregated(model.spec, position_values(model.spec, rows), aggregate) for rows in good]
+        return scores if len(scores) == len(items) else []
 
     def submit(self, engine: int, items: Sequence[Rendered]) -> Future[Outputs]:
         if engine not in self.engines:
@@ -83,7 +95,7 @@ class EngineHost:
             for engine in engines:
                 engine.abandon(f"the model's worker is stuck: a batch has taken over {stuck_seconds:g} seconds")
 
-    async def _load(self, sources: Mapping[str, ModelSource], probe: bool) -> dict[str, LoadedModel]:
+    async def _load(self, sources: Mapping[str, ModelSource]) -> dict[str, LoadedModel]:
         on_thread = asyncio.get_running_loop().run_in_executor
         checkpoints = {name: await on_thread(self._files, _read, name, source) for name, source in sources.items()}
         stamps = [checkpoint.stamps for checkpoint in checkpoints.values()]
@@ -94,12 +106,10 @@ class EngineHost:
         for number, group in groups.items():
             engine = self.engines[number]
             for name in group.names:
-                if probe:
-                    await group.probe(name, engine)
                 models[name] = await group.describe(name, number, engine, await asyncio.wrap_future(hashing[name]))
             engine.on_batch = partial(self._on_batch, group.names[0])
         if stamps != [checkpoint.stamps for checkpoint in checkpoints.values()]:
-            raise SetupError("the weights were written to while they were being loaded")
+            raise SetupError("the checkpoint's files were written to while they were being loaded")
         return {name: models[name] for name in checkpoints}
 
     def _start(self, sources: Mapping[str, ModelSource], checkpoints: dict[str, Checkpoint]) -> dict[int, Group]:
@@ -124,6 +134,14 @@ def _read(name: str, source: ModelSource) -> Checkpoint:
         if source.options.standardize and not (checkpoint.moments and checkpoint.moments[1] > 0):
             raise SetupError(f"standardize: {source.path} records no mean and std; state them as mean and std")
         return checkpoint
+
+
+def _rendered_probes(model: LoadedModel) -> list[Rendered]:
+    renderer, items = Renderer(model.tokenizer.value, model.spec, model.max_length), []
+    for sample in PROBES:
+        with suppress(ItemError):  # A low limit has no room for some.
+            items.append(renderer.render(sample, truncate="completion"))
+    return items or [renderer.render(Sample("", "4"))]
 
 
 def _free_memory() -> None:

@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from rewardserve.config import ModelOptions
+from rewardserve.config import Aggregate, ModelOptions
 from rewardserve.errors import ItemError, TooLarge
 from rewardserve.model.arrays import Floats
 from rewardserve.model.rendered import Rendered
@@ -52,6 +52,7 @@ class LoadedModel:
     columns: slice
     """This head's share of the engine's outputs."""
     fingerprint: str
+    """Of its files, its recipe and its arithmetic."""
     spec: Spec
     tokenizer: Parcel[Any]
     max_length: int
@@ -90,11 +91,11 @@ class EngineStatus(NamedTuple):
 class Engines(Protocol):
     """One engine for each backbone, by its number."""
 
-    async def load(self, sources: Mapping[str, ModelSource], probe: bool) -> dict[str, LoadedModel]:
-        """As their files are now. Models on the same weights share one engine and cache.
+    async def load(self, sources: Mapping[str, ModelSource]) -> dict[str, LoadedModel]:
+        """As their files are now. Models on the same weights share one engine and cache."""
 
-        With `probe`, each must give finite scores for ordinary text.
-        """
+    async def probe(self, model: LoadedModel, aggregate: Aggregate | None) -> list[float]:
+        """Its raw scores for some ordinary texts. Empty unless all are finite."""
 
     async def unload(self, engines: Collection[int]) -> None:
         """Returns once their memory is free."""

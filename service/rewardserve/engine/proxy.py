@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rewardserve.channel import Channel
+from rewardserve.config import Aggregate
 from rewardserve.engine.protocol import EngineStatus, LoadedModel, ModelSource, Outputs
 from rewardserve.errors import Overloaded
 from rewardserve.model.arrays import Ints
@@ -22,9 +23,12 @@ class EngineProxy:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
 
-    async def load(self, sources: Mapping[str, ModelSource], probe: bool) -> dict[str, LoadedModel]:
-        models: dict[str, LoadedModel] = await self._channel.call("load", sources, probe)
+    async def load(self, sources: Mapping[str, ModelSource]) -> dict[str, LoadedModel]:
+        models: dict[str, LoadedModel] = await self._channel.call("load", sources)
         return models
+
+    async def probe(self, model: LoadedModel, aggregate: Aggregate | None) -> list[float]:
+        return list(await self._channel.call("probe", model, aggregate))
 
     async def unload(self, engines: Collection[int]) -> None:
         await self._channel.call("unload", engines)
@@ -49,6 +53,7 @@ class EngineService:
 
     def __init__(self, host: "EngineHost") -> None:
         self._host, self.load, self.unload, self.status = host, host.load, host.unload, host.status
+        self.probe = host.probe
 
     def ping(self) -> None:
         pass

@@ -1,5 +1,6 @@
 """A checkpoint of any format, once it has been understood, and the loading of its weights."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,14 +14,19 @@ from transformers import (
     AutoModelForTokenClassification,
     PreTrainedModel,
 )
+from transformers.quantizers.auto import AutoHfQuantizer
 from transformers.utils import logging as transformers_logging
 
 from rewardserve.errors import SetupError
 from rewardserve.model.classifiers import head_modules, linear_head
-from rewardserve.model.files import Folder, fingerprint, left_random
+from rewardserve.model.files import Folder, Report, fingerprint, left_random
 from rewardserve.model.spec import Spec
 
 M = TypeVar("M", bound=nn.Module)
+
+_MODELOPT_FILE = "hf_quant_config.json"
+# Older versions of transformers saved these buffers, which the config determines.
+_DERIVED = re.compile(r"\.(inv_freq|position_ids|token_type_ids|masked_bias|causal_mask|attn\.bias|attention\.bias)$")
 
 
 @dataclass(frozen=True)
@@ -42,12 +48,16 @@ class Checkpoint:
 
     @property
     def fingerprint(self) -> str:
-        return fingerprint([self.head_file], self.folder.fingerprint) if self.head_file else self.folder.fingerprint
+        return fingerprint(self._other_files, self.folder.fingerprint)
+
+    @property
+    def _other_files(self) -> list[Path]:
+        return [*self.folder.description_files, *filter(None, [self.head_file])]
 
     @property
     def stamps(self) -> list[tuple[int, int, int]]:
-        """Changes when a weight file is written or replaced."""
-        files = [*self.folder.weight_files, *filter(None, [self.head_file])]
+        """Changes when one of its files is written or replaced."""
+        files = [*self.folder.weight_files, *self._other_files]
         return [(status.st_ino, status.st_size, status.st_mtime_ns) for status in map(Path.stat, files)]
 
     def load_head(self, model: PreTrainedModel) -> nn.Module:
@@ -87,6 +97,7 @@ def load_model(
     """A stock model with its head in float32. No weight is left random, but for a `new_head`."""
     if getattr(folder.config.get_text_config(), "attn_logit_softcapping", None):
         config["attn_implementation"] = "eager"  # The default, SDPA, silently leaves the cap out.
+    _check_quantization(folder)
     verbosity = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity_error()  # Its warnings about weights are errors here.
     try:
@@ -103,11 +114,35 @@ def load_model(
         raise SetupError(f"{folder.source} lacks weights of the right name and shape for {', '.join(random[:5])}")
     if not new_head and (unused := sorted(name for name in report["unexpected_keys"] if name.startswith(in_head))):
         raise SetupError(f"{folder.source} has head weights that its architecture ignores: {', '.join(unused)}")
+    if unused := _unused_in_backbone(model, report, excused=in_head):
+        raise SetupError(
+            f"{folder.source} has weights that loading leaves unused, such as {unused[0]}, so its scores would be "
+            "wrong; if it is quantized, save it in a form that transformers reads"
+        )
     if dtype != torch.float32:
         for name, module in heads.items():
             _keep_float32(module, name, folder)
     on_device: PreTrainedModel = model if "device_map" in config else model.to(device)
     return on_device
+
+
+def _check_quantization(folder: Folder) -> None:
+    """On a method that it does not know, transformers only warns, and takes the rounded numbers for the weights."""
+    stated = getattr(folder.config, "quantization_config", None)
+    known = AutoHfQuantizer.supports_quant_method(dict(stated)) if stated else not folder.read_json(_MODELOPT_FILE)
+    if not known:
+        method = dict(stated or {}).get("quant_method", "modelopt")
+        raise SetupError(f"{folder.source} is quantized with {method}, which transformers cannot read")
+
+
+def _unused_in_backbone(model: PreTrainedModel, report: Report, excused: tuple[str, ...]) -> list[str]:
+    """Those under one of the backbone's own modules. Other heads, a vision tower and the like lie beside them."""
+    backbone, prefix = model.base_model, f"{model.base_model_prefix}."
+    own = {name for name, _ in backbone.named_children()}
+    unused = [name for name in report["unexpected_keys"] if not name.startswith(excused)]
+    return sorted(
+        name for name in unused if name.removeprefix(prefix).partition(".")[0] in own and not _DERIVED.search(name)
+    )
 
 
 def unmapped(module: M) -> M:

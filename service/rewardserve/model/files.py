@@ -22,6 +22,15 @@ from rewardserve.errors import SetupError
 _DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja"]
 # The second kind is taken only where the first is not there. torch's restricted reader builds only its tensors.
 _WEIGHTS = [["model*.safetensors", "adapter_model.safetensors", "head.safetensors"], ["pytorch_model*.bin"]]
+_MODEL_AND_TOKENIZER = [
+    "config.json",
+    "adapter_config.json",
+    "tokenizer*.json",
+    "*tokens*.json",
+    "vocab.*",
+    "merges.txt",
+]
+_MODEL_AND_TOKENIZER += ["*.model", "chat_template.*", "additional_chat_templates/*"]
 _NO_LIMIT = 2**20
 
 Report = dict[str, Any]
@@ -109,8 +118,14 @@ class Folder:
             raise SetupError(f"{self.source} has no model.safetensors or pytorch_model.bin")
         return files
 
+    @property
+    def description_files(self) -> list[Path]:
+        """All else that the model and its tokenizer are made from."""
+        return self._matching(_MODEL_AND_TOKENIZER)
+
     @cached_property
     def fingerprint(self) -> str:
+        """Of the weights alone. Checkpoints store it, so it must never change."""
         return fingerprint(self.weight_files)
 
     def tensor(self, name: str) -> Tensor | None:

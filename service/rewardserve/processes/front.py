@@ -2,8 +2,9 @@
 
 import asyncio
 import gc
+import os
 import socket
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import c_int64
 from dataclasses import dataclass
@@ -20,15 +21,13 @@ from rewardserve.api.server import allow_many_connections, uvicorn_config
 from rewardserve.api.service import Service
 from rewardserve.api.traffic import Traffic
 from rewardserve.channel import Channel
-from rewardserve.config import Config, ScoreOptions
-from rewardserve.data.sample import Sample
-from rewardserve.engine.protocol import Engines, LoadedModel, Parcel
+from rewardserve.config import Config
+from rewardserve.engine.protocol import Engines, Parcel
 from rewardserve.engine.proxy import EngineProxy
 from rewardserve.model.rendering.policy import Policy
 from rewardserve.processes.child import Ends, on_arrival
 from rewardserve.rewards.catalog import Catalog
-from rewardserve.rewards.loading import read_settings
-from rewardserve.rewards.protocol import RewardSettings, Scores
+from rewardserve.rewards.lineup import Lineup
 
 
 @dataclass(frozen=True)
@@ -40,24 +39,6 @@ class Common:
     version: c_int64
     metrics_folder: Path
     engine_pid: int
-
-
-@dataclass
-class _SharedReward:
-    """One that runs in the supervisor."""
-
-    name: str
-    kind: str
-    settings: RewardSettings
-    fingerprint: str
-    supervisor: Channel
-
-    def describe(self) -> dict[str, Any]:
-        return {}
-
-    async def score(self, samples: Sequence[Sample], options: ScoreOptions) -> Scores:
-        scores: Scores = await self.supervisor.call("score", self.name, samples, options)
-        return scores
 
 
 class _Server(uvicorn.Server):
@@ -79,23 +60,18 @@ class _Front:
     def __init__(self, common: Common, engines: Engines, door: socket.socket) -> None:
         self.supervisor = Channel("the supervisor", self)
         self._common, self._engines, self._door = common, engines, door
-        self._settings = read_settings(common.config)
-        if any(each.source() for each in self._settings.values()):
+        if common.engine_pid != os.getppid():  # The server has models.
             import_module("rewardserve.rewards.models.reward")  # Now, while the engine loads.
 
-    def set_up(self, fingerprints: Mapping[str, str], policy: Parcel[Policy | None]) -> None:
-        common, settings = self._common, self._settings
-        shared = {
-            name: _SharedReward(name, settings[name].type, settings[name], fingerprint, self.supervisor)
-            for name, fingerprint in fingerprints.items()
-        }
-        self._catalog = Catalog(settings, shared, self._engines, common.version)
+    def set_up(self, policy: Parcel[Policy | None]) -> None:
+        common = self._common
+        self._catalog = Catalog(partial(self.supervisor.call, "score"), self._engines, common.version)
         metrics, reload = Metrics(common.metrics_folder, common.engine_pid), partial(self.supervisor.call, "reload")
         service = Service(self._catalog, reload, metrics, common.traffic, policy.value)
         self._server = _Server(uvicorn_config(create_app(service, common.config.server)))
 
-    async def prepare(self, version: int, models: Mapping[str, LoadedModel]) -> list[str]:
-        return await self._catalog.prepare(version, models)
+    async def prepare(self, version: int, changes: Lineup) -> list[str]:
+        return await self._catalog.prepare(version, changes)
 
     async def open(self) -> None:
         self._serving = asyncio.create_task(self._server.serve(sockets=[]))

@@ -79,11 +79,11 @@ def load_here(config: Config) -> tuple[Service, Coordinator]:
         from rewardserve.engine.host import EngineHost  # Late: a server of rules never imports torch.
 
         engines = EngineHost(config.server, metrics.batch)
-    coordinator = Coordinator(settings, engines, version)
+    coordinator = Coordinator(config, settings, engines, version)
 
     async def load() -> Catalog:
         await coordinator.load()
-        catalog = Catalog(settings, coordinator.shared, engines, version)
+        catalog = Catalog(coordinator.score, engines, version)
         await coordinator.add(os.getpid(), catalog)
         return catalog
 

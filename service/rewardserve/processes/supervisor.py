@@ -7,7 +7,7 @@ import os
 import signal
 import socket
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from ctypes import c_int64
 from dataclasses import replace
@@ -21,12 +21,13 @@ from rewardserve.channel import Channel
 from rewardserve.concurrency import together
 from rewardserve.config import Config, ScoreOptions
 from rewardserve.data.sample import Sample
-from rewardserve.engine.protocol import LoadedModel, Parcel
+from rewardserve.engine.protocol import Parcel
 from rewardserve.engine.proxy import EngineProxy
 from rewardserve.errors import Overloaded, RewardserveError, SetupError
 from rewardserve.processes.child import SPAWN, Child
 from rewardserve.processes.front import Common
 from rewardserve.rewards.coordinator import Coordinator
+from rewardserve.rewards.lineup import Lineup
 from rewardserve.rewards.loading import read_settings
 from rewardserve.rewards.protocol import Scores
 
@@ -41,9 +42,9 @@ class _Follower:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
 
-    async def prepare(self, version: int, models: Mapping[str, LoadedModel]) -> list[str]:
+    async def prepare(self, version: int, changes: Lineup) -> list[str]:
         with suppress(Overloaded):
-            return list(await self._channel.call("prepare", version, models))
+            return list(await self._channel.call("prepare", version, changes))
         return []
 
     async def finish_swap(self) -> None:
@@ -84,9 +85,9 @@ class Supervisor:
                 child.kill()
                 child.join(10)  # So that the device's memory is free when the command ends.
 
-    def score(self, name: str, samples: Sequence[Sample], options: ScoreOptions) -> Awaitable[Scores]:
+    def score(self, number: int, samples: Sequence[Sample], options: ScoreOptions) -> Awaitable[Scores]:
         """Called by a front."""
-        return self._coordinator.shared[name].score(samples, options)
+        return self._coordinator.score(number, samples, options)
 
     def reload(self, name: str) -> Awaitable[list[str]]:
         """Called by a front."""
@@ -99,7 +100,7 @@ class Supervisor:
             self._common = replace(self._common, engine_pid=self._engine.pid)
             log.info("the engine's process has started", extra={"fields": {"pid": self._engine.pid}})
         engines = EngineProxy(self._engine.channel) if self._engine else None
-        self._coordinator = Coordinator(self._settings, engines, self._common.version)
+        self._coordinator = Coordinator(self._common.config, self._settings, engines, self._common.version)
         fronts = [await self._start_front(number) for number in range(self._count)]
         try:
             await self._coordinator.load()
@@ -118,8 +119,7 @@ class Supervisor:
             return await Child.start(f"front {number}", _FRONT, (common, fronts_end), self._options.log_level, self)
 
     async def _open_front(self, front: Child) -> None:
-        fingerprints = {name: reward.fingerprint for name, reward in self._coordinator.shared.items()}
-        await front.channel.call("set_up", fingerprints, self._policy)
+        await front.channel.call("set_up", self._policy)
         await self._coordinator.add(front.pid, _Follower(front.channel))
         await front.channel.call("open")
         self._open_fronts.append(front)

@@ -1,37 +1,56 @@
-"""The rewards that one front offers, and its part in a swap of their weights."""
+"""The rewards that one front offers, and its part in a swap."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_int64
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
+from rewardserve.config import ScoreOptions
+from rewardserve.data.sample import Sample
 from rewardserve.engine.protocol import Engines, EngineStatus, LoadedModel
 from rewardserve.errors import InvalidRequest, UnknownModel, about_reward
+from rewardserve.rewards.lineup import Lineup
 from rewardserve.rewards.loading import parts_first
-from rewardserve.rewards.protocol import Reward, RewardSettings
+from rewardserve.rewards.protocol import Reward, RewardSettings, Scores
 
 if TYPE_CHECKING:
     from rewardserve.rewards.models.reward import ModelReward
 
 
+ScoreShared = Callable[[int, Sequence[Sample], ScoreOptions], Awaitable[Scores]]
+
+
+@dataclass
+class _SharedReward:
+    """One that the coordinator runs."""
+
+    name: str
+    kind: str
+    settings: RewardSettings
+    number: int
+    fingerprint: str
+    run: ScoreShared
+
+    def describe(self) -> dict[str, Any]:
+        return {}
+
+    async def score(self, samples: Sequence[Sample], options: ScoreOptions) -> Scores:
+        return await self.run(self.number, samples, options)
+
+
 class Catalog:
     """A request finds its reward once and holds it, so a swap cannot give it two versions."""
 
-    def __init__(
-        self,
-        settings: Mapping[str, RewardSettings],
-        shared: Mapping[str, Reward],
-        engines: Engines | None,
-        version: c_int64,
-    ) -> None:
-        """`shared` are the rewards that exist once for the whole server. `version` is the number of the last swap."""
-        self._settings, self._engines, self._version = settings, engines, version
-        self.default = next((name for name, each in settings.items() if each.default or len(settings) == 1), None)
-        self._rewards, self._models = dict(shared), dict[str, LoadedModel]()
-        self._prepared: dict[int, tuple[dict[str, Reward], dict[str, LoadedModel]]] = {}
+    def __init__(self, score_shared: ScoreShared, engines: Engines | None, version: c_int64) -> None:
+        """`version` is the number of the last swap."""
+        self._score_shared, self._engines, self._version = score_shared, engines, version
+        self._rewards, self._lineup = dict[str, Reward](), Lineup({}, {}, {})
+        self._prepared: dict[int, tuple[dict[str, Reward], Lineup]] = {}
         self._held: dict[int, Reward] = {}
         self._rendering = ThreadPoolExecutor(4, "render")
+        self.default: str | None = None
 
     @property
     def rewards(self) -> Mapping[str, Reward]:
@@ -62,18 +81,21 @@ class Catalog:
         version = self._version.value
         self._follow_version()
         first_names: dict[int, str] = {}
-        for name, model in self._models.items():
+        for name, model in self._lineup.models.items():
             first_names.setdefault(model.engine, name)
         status = await self._engines.status() if self._engines and first_names else {}
         if version != self._version.value:  # An engine that a swap has just freed must not pass for dead.
             return await self.backbones()
         return {name: status.get(engine, EngineStatus(alive=False)) for engine, name in first_names.items()}
 
-    async def prepare(self, version: int, models: Mapping[str, LoadedModel]) -> list[str]:
+    async def prepare(self, version: int, changes: Lineup) -> list[str]:
         """Builds what will be served from that version on, and gives the rewards that are new in it."""
-        new = await asyncio.get_running_loop().run_in_executor(self._rendering, self._build, models, self.rewards)
-        rewards = self._rewards | new
-        self._prepared = {version: ({name: rewards[name] for name in self._settings}, self._models | dict(models))}
+        old = self.rewards
+        lineup = self._lineup | changes
+        new = await asyncio.get_running_loop().run_in_executor(self._rendering, self._build, lineup, changes, old)
+        self._prepared = {version: ({name: new.get(name) or old[name] for name in lineup.settings}, lineup)}
+        only_one = len(lineup.settings) == 1
+        self.default = next((name for name, each in lineup.settings.items() if each.default or only_one), None)
         return list(new)
 
     async def finish_swap(self) -> None:
@@ -85,21 +107,23 @@ class Catalog:
     def _follow_version(self) -> None:
         """All the fronts read one number, so no caller can see the new weights and then the old."""
         if self._version.value in self._prepared:
-            self._rewards, self._models = self._prepared.pop(self._version.value)
+            self._rewards, self._lineup = self._prepared.pop(self._version.value)
 
-    def _build(self, models: Mapping[str, LoadedModel], old: Mapping[str, Reward]) -> dict[str, Reward]:
+    def _build(self, lineup: Lineup, changes: Lineup, old: Mapping[str, Reward]) -> dict[str, Reward]:
         new: dict[str, Reward] = {}
-        for name in parts_first(self._settings):
-            settings = self._settings[name]
-            if name in old and name not in models and new.keys().isdisjoint(settings.part_names()):
-                continue
-            parts = {part: new.get(part) or old[part] for part in settings.part_names()}
-            with about_reward(name):
-                new[name] = settings.build(name, self._model(name, models[name]) if name in models else None, parts)
+        for name in parts_first(lineup.settings):
+            settings = lineup.settings[name]
+            if name in changes.shared:
+                new[name] = _SharedReward(name, settings.type, settings, *changes.shared[name], self._score_shared)
+            elif name in changes.settings or not new.keys().isdisjoint(settings.part_names()):
+                parts = {part: new.get(part) or old[part] for part in settings.part_names()}
+                with about_reward(name):
+                    model = self._model(name, settings, changes.models[name]) if name in changes.models else None
+                    new[name] = settings.build(name, model, parts)
         return new
 
-    def _model(self, name: str, loaded: LoadedModel) -> "ModelReward":
+    def _model(self, name: str, settings: RewardSettings, loaded: LoadedModel) -> "ModelReward":
         from rewardserve.rewards.models.reward import ModelReward  # Late: a server of rules needs no transformers.
 
         assert self._engines is not None
-        return ModelReward(name, self._settings[name], loaded, self._engines, self._rendering)
+        return ModelReward(name, settings, loaded, self._engines, self._rendering)

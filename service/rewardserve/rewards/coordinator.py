@@ -1,57 +1,71 @@
-"""What exists once for the whole server, however many fronts it has: rules, remote judges, and the swap of weights."""
+"""What exists once for the whole server, however many fronts it has: rules, remote judges, and reloads."""
 
 import asyncio
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from ctypes import c_int64
-from typing import Any, Protocol
+from itertools import count
+from typing import Protocol
 
+from rewardserve.config import Config, ScoreOptions
+from rewardserve.data.sample import Sample
 from rewardserve.engine.protocol import Engines, LoadedModel
-from rewardserve.errors import InvalidRequest, SetupError, about_reward
-from rewardserve.rewards.protocol import Reward, RewardSettings
+from rewardserve.errors import Overloaded, SetupError, about_reward
+from rewardserve.rewards.fingerprints import fingerprint
+from rewardserve.rewards.lineup import Lineup, Shared
+from rewardserve.rewards.loading import read_again
+from rewardserve.rewards.protocol import Reward, RewardSettings, Scores
+from rewardserve.rewards.scale import check_scale
 
 log = logging.getLogger(__name__)
+
+_LOGGED_FACTS = ("family", "path", "attention", "dtype", "device")
 
 
 class Follower(Protocol):
     """A front's catalog."""
 
-    async def prepare(self, version: int, models: Mapping[str, LoadedModel]) -> list[str]: ...
+    async def prepare(self, version: int, changes: Lineup) -> list[str]: ...
 
     async def finish_swap(self) -> None: ...
 
 
 class Coordinator:
-    def __init__(self, settings: Mapping[str, RewardSettings], engines: Engines | None, version: c_int64) -> None:
+    def __init__(
+        self, config: Config, settings: Mapping[str, RewardSettings], engines: Engines | None, version: c_int64
+    ) -> None:
         """A server with no model has no `engines`."""
-        self._settings, self._engines, self._version = settings, engines, version
-        self._sources = {name: source for name, each in settings.items() if (source := each.source())}
-        self._models: dict[str, LoadedModel] = {}
-        self.shared: dict[str, Reward] = {}
+        self._config, self._engines, self._version = config, engines, version
+        self._lineup = Lineup(dict(settings), {}, {})
+        self._running: dict[int, Reward] = {}
         """The rewards that have no model and no parts. Their limits, such as `workers`, are the server's."""
+        self._numbers = count()
         self._followers: dict[int, Follower] = {}
         self._swapping, self._switching = asyncio.Lock(), asyncio.Lock()
 
     async def load(self) -> None:
-        if self._engines:
-            self._models = await self._engines.load(self._sources, probe=False)
-        for name, settings in self._settings.items():
-            if name not in self._sources and not settings.part_names():
-                with about_reward(name):
-                    self.shared[name] = settings.build(name, None, {})
-                log.info("serving %s", name, extra=_shown(settings.type, self.shared[name].fingerprint, {}))
-        for name, model in self._models.items():
-            log.info("serving %s", name, extra=_shown(model.spec.kind, model.fingerprint, model.facts))
+        self._lineup = lineup = await self._start(self._lineup.settings)
+        for name, shared in lineup.shared.items():
+            fields = {"kind": lineup.settings[name].type, "fingerprint": shared.fingerprint}
+            log.info("serving %s", name, extra={"fields": fields})
+        for name, model in lineup.models.items():
+            fields = {"kind": model.spec.kind, "fingerprint": fingerprint(lineup.settings[name], model.fingerprint)}
+            fields |= {key: model.facts[key] for key in _LOGGED_FACTS if key in model.facts}
+            log.info("serving %s", name, extra={"fields": fields})
+
+    async def score(self, number: int, samples: Sequence[Sample], options: ScoreOptions) -> Scores:
+        return await self._running[number].score(samples, options)
 
     async def healthy(self) -> bool:
         status = await self._engines.status() if self._engines else {}
-        return all(model.engine in status and status[model.engine].alive for model in self._models.values())
+        return all(engine in status and status[engine].alive for engine in _engines_of(self._lineup.models.values()))
 
     async def add(self, pid: int, follower: Follower) -> None:
         """Several can prepare at once. One that a swap overtakes prepares again."""
         while pid not in self._followers:
             version = self._version.value
-            await follower.prepare(version, self._models)
+            await follower.prepare(version, self._lineup)
             async with self._switching:
                 if version == self._version.value:
                     self._followers[pid] = follower
@@ -64,44 +78,70 @@ class Coordinator:
         return await asyncio.shield(self._reload(name))
 
     async def _reload(self, name: str) -> list[str]:
-        """Renews the models under a reward, those that share their backbones, and all that is made of them."""
+        """Renews a reward, its parts, the models that share their backbones, and all that is made of those."""
         async with self._swapping:
-            old = _engines_of(self._models[each] for each in self._under(name) if each in self._models)
-            if not old or not self._engines:
-                raise InvalidRequest(f"{name} has no weights to load")
-            sources = {each: self._sources[each] for each, model in self._models.items() if model.engine in old}
-            models = await self._engines.load(sources, probe=True)
+            old = self._lineup
+            changes = await self._start(self._read_again(name))
             try:
-                renewed = await self._switch_to(models)
+                for each, model in changes.models.items():
+                    await self._check(each, model, changes.settings[each])
+                renewed = await self._switch_to(changes)
             except Exception:
-                await self._engines.unload(_engines_of(models.values()))
+                await self._stop(changes)
                 raise
             await asyncio.gather(*(follower.finish_swap() for follower in self._followers.values()))
-            await self._engines.unload(old)
+            await self._stop(old.only(changes.settings))
             return renewed
 
-    async def _switch_to(self, models: Mapping[str, LoadedModel]) -> list[str]:
-        for name, model in models.items():
-            kind = self._models[name].spec.kind
-            if model.spec.kind != kind:
-                raise SetupError(f"{name} is a {kind}, and its path now holds a {model.spec.kind}")
+    def _read_again(self, name: str) -> dict[str, RewardSettings]:
+        models, fresh, waiting = self._lineup.models, dict[str, RewardSettings](), [name]
+        while waiting:
+            if (name := waiting.pop()) in fresh:
+                continue
+            fresh[name] = read_again(self._config, self._lineup.settings | fresh, name)
+            waiting += fresh[name].part_names()
+            if name in models:
+                waiting += [other for other, model in models.items() if model.engine == models[name].engine]
+        return {name: fresh[name] for name in self._lineup.settings if name in fresh}
+
+    async def _start(self, settings: dict[str, RewardSettings]) -> Lineup:
+        sources = {name: source for name, each in settings.items() if (source := each.source())}
+        rules = {}
+        for name, each in settings.items():
+            if name not in sources and not each.part_names():
+                with about_reward(name):
+                    rules[name] = await asyncio.to_thread(each.build, name, None, {})
+        models = await self._engines.load(sources) if self._engines and sources else {}
+        shared = {name: Shared(next(self._numbers), rule.fingerprint) for name, rule in rules.items()}
+        self._running |= {shared[name].number: rule for name, rule in rules.items()}
+        return Lineup(settings, models, shared)
+
+    async def _stop(self, lineup: Lineup) -> None:
+        for shared in lineup.shared.values():
+            del self._running[shared.number]
+        if self._engines and lineup.models:
+            await self._engines.unload(_engines_of(lineup.models.values()))
+
+    async def _check(self, name: str, model: LoadedModel, settings: RewardSettings) -> None:
+        assert self._engines
+        old, old_settings = self._lineup.models[name], self._lineup.settings[name]
+        if model.spec.kind != old.spec.kind:
+            raise SetupError(f"{name} is a {old.spec.kind}, and its path now holds a {model.spec.kind}")
+        if not (scores := await self._engines.probe(model, settings.aggregate)):
+            raise SetupError(f"{name} gives no finite score for ordinary text")
+        if settings.stated_scale() and settings.stated_scale() == old_settings.stated_scale():
+            with suppress(Overloaded), about_reward(name):  # The old engine may be dead.
+                check_scale(settings, await self._engines.probe(old, old_settings.aggregate), scores)
+
+    async def _switch_to(self, changes: Lineup) -> list[str]:
         async with self._switching:
             version = self._version.value + 1
-            renewed = await asyncio.gather(
-                *(follower.prepare(version, models) for follower in self._followers.values())
-            )
-            self._models |= models
+            followers = self._followers.values()
+            renewed = await asyncio.gather(*(follower.prepare(version, changes) for follower in followers))
+            self._lineup |= changes
             self._version.value = version
         return max(renewed, key=len, default=[])  # A front that has died gives none.
-
-    def _under(self, name: str) -> set[str]:
-        return {name}.union(*map(self._under, self._settings[name].part_names()))
 
 
 def _engines_of(models: Iterable[LoadedModel]) -> set[int]:
     return {model.engine for model in models}
-
-
-def _shown(kind: str, fingerprint: str, facts: Mapping[str, Any]) -> dict[str, Any]:
-    chosen = {key: facts[key] for key in ("family", "path", "attention", "dtype", "device") if key in facts}
-    return {"fields": {"kind": kind, "fingerprint": fingerprint} | chosen}

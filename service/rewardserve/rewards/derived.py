@@ -1,6 +1,5 @@
 """What rules, judges and combinations share."""
 
-import hashlib
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -8,6 +7,7 @@ from rewardserve.concurrency import together
 from rewardserve.config import ScoreOptions
 from rewardserve.data.sample import Sample
 from rewardserve.errors import ItemError
+from rewardserve.rewards.fingerprints import fingerprint
 from rewardserve.rewards.protocol import Reward, RewardSettings, Score, Scores
 
 T = TypeVar("T")
@@ -19,7 +19,7 @@ class Derived(Reward):
 
     def __init__(self, name: str, settings: RewardSettings, built_on: Iterable[str] = ()) -> None:
         self.name, self.kind, self.settings = name, settings.type, settings
-        self.fingerprint = hashlib.sha256(" ".join([settings.model_dump_json(), *built_on]).encode()).hexdigest()[:16]
+        self.fingerprint = fingerprint(settings, *built_on)
 
     def describe(self) -> dict[str, Any]:
         return {}
@@ -29,9 +29,14 @@ class Rule(Derived):
     """Scores each completion alone."""
 
     def __init__(
-        self, name: str, settings: RewardSettings, check: Callable[[Sample], Awaitable[Score]], lanes: int
+        self,
+        name: str,
+        settings: RewardSettings,
+        check: Callable[[Sample], Awaitable[Score]],
+        lanes: int,
+        built_on: Iterable[str] = (),
     ) -> None:
-        super().__init__(name, settings)
+        super().__init__(name, settings, built_on)
         self._check, self._lanes = check, lanes
 
     async def score(self, samples: Sequence[Sample], options: ScoreOptions) -> Scores:

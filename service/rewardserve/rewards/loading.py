@@ -23,11 +23,25 @@ def read_settings(config: Config) -> dict[str, RewardSettings]:
     settings = {name: _settings(name, table, config.flags) for name, table in config.rewards.items()}
     if len(marked := [name for name, each in settings.items() if each.default]) > 1:
         raise SetupError(f"only one reward can be the default, not {' and '.join(marked)}")
+    _check_parts(settings)
+    return settings
+
+
+def read_again(config: Config, settings: Mapping[str, RewardSettings], name: str) -> RewardSettings:
+    """One reward's table as it is now. The set of rewards, their types and the default stay as they were."""
+    old, new = settings[name], _settings(name, config.table_now(name), config.flags)
+    if (new.type, bool(new.source())) != (old.type, bool(old.source())):
+        raise SetupError(f"rewards.{name} has another type now, or runs elsewhere; that takes a restart")
+    new = new.model_copy(update={"default": old.default})
+    _check_parts({**settings, name: new})
+    return new
+
+
+def _check_parts(settings: Mapping[str, RewardSettings]) -> None:
     for name, each in settings.items():
         if unknown := [part for part in each.part_names() if part not in settings]:
             raise SetupError(f"rewards.{name}: there is no reward {unknown[0]!r} to be its part")
     parts_first(settings)
-    return settings
 
 
 def parts_first(settings: Mapping[str, RewardSettings]) -> list[str]:

@@ -71,6 +71,10 @@ class RewardSettings(RewardDefaults):
             raise ValueError("should be [lowest, highest]")
         return clip
 
+    def stated_scale(self) -> tuple[object, ...]:
+        """What it assumes of the range of its weights' raw scores, if anything."""
+        return ()
+
     def part_names(self) -> list[str]:
         return []
 

@@ -8,6 +8,7 @@ from rewardserve.advantages import advantages
 from rewardserve.config import ScoreOptions
 from rewardserve.data.sample import Sample, prompt_groups
 from rewardserve.errors import EmptyCompletion, ItemError, NonFiniteScore
+from rewardserve.rewards.blame import completions_at_fault
 from rewardserve.rewards.protocol import Reward, RewardSettings, Score, Scores
 
 _OPTIONS = tuple(ScoreOptions.model_fields)
@@ -33,12 +34,24 @@ def with_defaults(reward: Reward, asked: ScoreOptions) -> ScoreOptions:
 
 async def score(reward: Reward, samples: Sequence[Sample], asked: ScoreOptions) -> Scored:
     options = with_defaults(reward, asked)
-    results = finished(reward, await reward.score(samples, options), samples, options)
+
+    async def run(some: Sequence[Sample]) -> Scores:
+        return finished(reward, await reward.score(some, options), some, options)
+
+    results, failure_score = await run(samples), _failure_score(reward, asked)
+    at_fault = set() if failure_score is None else await completions_at_fault(samples, results, run)
     scores: list[float | None] = []
     for index, result in enumerate(results.items):
-        if isinstance(result, ItemError) and options.on_error != "null":
+        if not isinstance(result, ItemError):
+            scores.append(result.value)
+        elif index in at_fault:
+            scores.append(failure_score)
+        elif (asked.on_error or reward.settings.on_error) == "null":
+            scores.append(None)
+        elif failure_score is None:
             raise result.at(index)
-        scores.append(_failure_score(reward, asked) if isinstance(result, ItemError) else result.value)
+        else:
+            raise type(result)(f"{result} (the completion is not the cause, so failure_score does not apply)").at(index)
     if options.normalize in (None, "none"):
         return Scored(reward, options, results, scores, None)
     relative = list(scores)

@@ -51,7 +51,7 @@ class Row(BaseModel):
     def question(self) -> str:
         """The first user turn, whatever its case and spacing. Conversations that go on from it are no new prompt."""
         turns = as_turns(self.prompt, "user")
-        first = next((turn["content"] for turn in turns if turn["role"] == "user"), "") or self.samples()[0].answer
+        first = next((turn["content"] for turn in turns if turn["role"] == "user"), "") or self.samples()[0].text
         return " ".join(first.casefold().split())
 
     def samples(self) -> list[Sample]:

@@ -53,7 +53,7 @@ def rendered_samples(service: Service, reward: Reward, inputs: Inputs, add_speci
     if is_model(reward):
         return [Sample("", "", verbatim=Verbatim(content, add_special_tokens)) for content in contents]
     policy = service.policy(reward)
-    samples = [policy.whole(content, None) if isinstance(content, str) else None for content in contents]
+    samples = [policy.whole(content, None, as_turns=True) if isinstance(content, str) else None for content in contents]
     if None in samples:
         raise InvalidRequest(f"{reward.name} needs to know the response from the prompt: send messages, or use /score")
     return list(filter(None, samples))

@@ -46,7 +46,8 @@ def add_routes(app: FastAPI, service: Service) -> None:
             reference = None if label == "" else label
             if prompt is not None:
                 return policy.sample(prompt, policy.response_in(query, prompt), reference)
-            return policy.whole(query, reference) or rendered_samples(service, reward, query)[0]
+            whole = policy.whole(query, reference, as_turns=reward.kind != "prm")
+            return whole or rendered_samples(service, reward, query)[0]
 
         samples = await asyncio.to_thread(located, sample, body.query, body.prompts or nothing, body.labels or nothing)
         _, scores = await service.numbers(http, reward, samples)

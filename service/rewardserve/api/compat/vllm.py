@@ -130,9 +130,12 @@ def _samples(service: Service, reward: Reward, body: Pooling) -> list[Sample]:
     sample = Sample(body.messages[:-1], body.messages[-1:], body.tools, body.chat_template_kwargs)
     # vLLM's callers end each step with the checkpoint's own control token.
     renderer = getattr(reward, "renderer", None)
-    if renderer and renderer.has_control_marker and len(steps := sample.answer.split(renderer.spec.step_marker)) > 1:
-        return [replace(sample, completion=Steps(steps=steps[:-1]))]
-    return [sample]
+    if not renderer or not renderer.has_control_marker or sample.written != sample.last_turn["content"]:
+        return [sample]
+    *steps, rest = sample.written.split(renderer.spec.step_marker)
+    if not steps:
+        return [sample]
+    return [replace(sample, completion=Steps(steps=[*steps, rest] if rest.strip() else steps))]
 
 
 def _activated(reward: Reward, body: Pooling, scores: list[float]) -> list[float]:

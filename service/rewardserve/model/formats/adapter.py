@@ -54,6 +54,10 @@ class Adapted(Folder):
     def weight_files(self) -> list[Path]:
         return [self.path / _WEIGHTS_FILE, *self._base.weight_files]
 
+    @property
+    def description_files(self) -> list[Path]:
+        return [*self._adapter.description_files, *self._base.description_files]
+
     def tensor(self, name: str) -> Tensor | None:
         return self._tensors[_PREFIX + name] if _PREFIX + name in self._tensors else self._base.tensor(name)
 

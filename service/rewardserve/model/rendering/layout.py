@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import secrets
 from dataclasses import replace
 from datetime import datetime
 from functools import cache
@@ -15,6 +16,8 @@ from rewardserve.model.rendering.draft import Draft, Turn
 
 # Stands for a reply's text. As a lone surrogate, it is in no valid input.
 SLOT = "\udfff"
+# Plain letters, which survive a template's `tojson`, and which no caller can guess.
+_MARK = f"m{secrets.token_hex(8)}m"
 # Some templates write today's date, which would move every score at midnight. This is Llama's own default.
 _TODAY = datetime(2024, 7, 26)
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -65,11 +68,10 @@ class ChatTemplate:
         frame = text.split(SLOT)
         if len(frame) != 1 + len(assistant_texts(replies)):
             raise ItemError("the checkpoint's chat template leaves out some of the completion's messages")
-        for n, turn in enumerate(slotted):
-            for field in filter(turn.get, _BESIDE_CONTENT):
-                without = {key: value for key, value in turn.items() if key != field}
-                if self._apply(draft, [*slotted[:n], without, *slotted[n + 1 :]]) == text:
-                    raise ItemError(f"the checkpoint's chat template leaves out the completion's {field}")
+        for field in _BESIDE_CONTENT:
+            places = {place for place, turn in enumerate(slotted) if turn.get(field)}
+            if places and not places <= self._written(draft, slotted, field):
+                raise ItemError(f"the checkpoint's chat template leaves out the completion's {field}")
         return frame
 
     def opening(self, draft: Draft) -> str:
@@ -79,6 +81,14 @@ class ChatTemplate:
     def question(self, draft: Draft) -> str:
         """The prompt as a model is given it to answer, at once if it could also think first."""
         return self._apply(replace(draft, variables={"enable_thinking": False}), [], add_generation_prompt=True)
+
+    def _written(self, draft: Draft, replies: list[Turn], field: str) -> set[int]:
+        """The turns whose `field` the template writes. Each gets its own mark, so one rendering tells of all."""
+        marked = [
+            turn | {field: _marked(turn[field], f"{_MARK}{place}{_MARK}")} if turn.get(field) else turn
+            for place, turn in enumerate(replies)
+        ]
+        return set(map(int, re.findall(rf"{_MARK}(\d+){_MARK}", self._apply(draft, marked))))
 
     def _probe(self) -> list[str]:
         user = {"role": "user", "content": "?"}
@@ -132,16 +142,27 @@ def _slotted(replies: list[Turn]) -> list[Turn]:
     return [turn | {"content": SLOT} if turn["role"] == "assistant" else turn for turn in replies]
 
 
+def _marked(value: str | list[Turn], mark: str) -> str | list[Turn]:
+    """A reasoning, or calls by the first one's name."""
+    if isinstance(value, str):
+        return mark + value
+    call = value[0]
+    if isinstance(function := call.get("function"), dict):
+        return [call | {"function": function | {"name": f"{mark}{function.get('name')}"}}, *value[1:]]
+    return [call | {"name": f"{mark}{call.get('name')}"}, *value[1:]]
+
+
 def assistant_texts(replies: list[Turn]) -> list[str]:
     return [turn["content"] for turn in replies if turn["role"] == "assistant"]
 
 
 def fill(frame: list[str], contents: list[str]) -> Layout:
-    text, replies = frame[0], []
+    pieces, replies, end = [frame[0]], [], len(frame[0])
     for content, after in zip(contents, frame[1:], strict=True):
-        replies.append([(len(text), 0), (len(text) + len(content), len(content))])
-        text += content + after
-    return Layout(text, replies)
+        replies.append([(end, 0), (end + len(content), len(content))])
+        pieces += [content, after]
+        end += len(content) + len(after)
+    return Layout("".join(pieces), replies)
 
 
 def _locate(text: str, frame: list[str], contents: list[str]) -> list[Anchors] | None:

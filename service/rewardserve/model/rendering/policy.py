@@ -55,12 +55,25 @@ class Policy:
         self._plain(begun)  # Markup here would be a turn or a header that the template did not account for.
         return Sample(turns, _EMPTY_REASONING.sub("", begun) + self._without_stop(response), reference=reference)
 
-    def whole(self, text: str, reference: Any) -> Sample | None:
-        """For a conversation that comes as one text. None if it is in no template."""
-        if not (parsed := self._parse(text)):
+    def whole(self, text: str, reference: Any, as_turns: bool) -> Sample | None:
+        """For a conversation that comes as one text. None if it is in no template.
+
+        A policy can spell any later header, so all that follows the first is the completion. It is turns only if
+        the reward takes those, and it is whole rounds.
+        """
+        frame, text = self._frame, text.removeprefix(self._bos)
+        before, header, rest = text.partition(frame.before_response) if frame else (text, "", "")
+        if not frame or not (first := self._parse(before + header)):
             self._plain(text)
             return None
-        return Sample(parsed[0], _EMPTY_REASONING.sub("", self._without_stop(parsed[1])), reference=reference)
+        response = _EMPTY_REASONING.sub("", self._without_stop(rest.removeprefix(frame.header_end)))
+        turns, last = self._parse(text) or ([], "")
+        later = turns[len(first[0]) :]
+        alternates = rest.count(frame.before_response) == rest.count(frame.after_assistant) == len(later) / 2
+        if not (as_turns and later and alternates and all(turn.content for turn in later[1::2])):
+            return Sample(first[0], response, reference=reference)
+        later.append(Message(role="assistant", content=_EMPTY_REASONING.sub("", self._without_stop(last))))
+        return Sample(first[0], later, reference=reference, as_sent=response)
 
     def response_in(self, query: str, prompt: str) -> str:
         """What follows the prompt, which may have been cut at its start, and has been through the tokenizer."""

@@ -6,8 +6,9 @@ import numpy as np
 from transformers import TokenizersBackend
 
 from rewardserve.config import Truncate
+from rewardserve.data.parts import OPEN
 from rewardserve.data.sample import Sample
-from rewardserve.errors import ItemError, SetupError, TooLong
+from rewardserve.errors import ItemError, NoVerdict, SetupError, TooLong
 from rewardserve.model.arrays import Ints, ints
 from rewardserve.model.rendered import Rendered, at_every_token, closed, sequence_position
 from rewardserve.model.rendering.draft import Draft, Drafter, check_limit
@@ -39,7 +40,7 @@ class Renderer:
         self._steps = StepRenderer(spec, self._encoder, self._template)
         bos = tokenizer.bos_token or ""
         opens_with = bos if spec.add_bos or structure.startswith(bos) else ""
-        self._verbatim = VerbatimRenderer(spec, self._encoder, self._pair, opens_with, self._eos, len(tokenizer))
+        self._verbatim = VerbatimRenderer(spec, self._encoder, self._pair, opens_with, self._eos, tokenizer, structure)
 
     def render(self, sample: Sample, step_separator: str | None = None, truncate: Truncate | None = None) -> Rendered:
         """Raises an ItemError if the sample cannot be scored."""
@@ -85,7 +86,10 @@ class Renderer:
         if self._pair:
             return self._render_pair(draft, self._pair)
         if self.spec.choices and self._template:
-            ids = self._encoder.ids(text := self._template.question(draft))
+            text = self._template.question(draft)
+            if text.rstrip().endswith(OPEN):
+                raise NoVerdict("the judge's template makes it reason first, so its next token is no verdict")
+            ids = self._encoder.ids(text)
             return self._after_bos(Rendered(ids, ints([len(ids) - 1]), text=self._encoder.unmask(text)))
         layout = self._template.lay_out(draft) if self._template else self._lay_out_plainly(draft)
         text, prompt_end = closed(layout.text, self.spec), layout.replies[0][0][0]
@@ -117,8 +121,9 @@ class Renderer:
         if self.spec.kind == "bt":
             return Rendered(tokens.ids, sequence_position(tokens.ids, self.spec), text=text)
         positions, offsets, start = [], [], 0
+        turn_ends = np.flatnonzero(tokens.ids == self._end_of_turn)
         for anchors, content in zip(layout.replies, assistant_texts(draft.replies), strict=True):
-            positions.append(self._reply_tokens(tokens, anchors))
+            positions.append(_reply_tokens(tokens, anchors, turn_ends))
             ends = _follow(tokens.ends[positions[-1]], anchors)
             offsets.append(start + np.stack([np.append(anchors[0][1], ends[:-1]), ends], axis=1))
             _share_characters(offsets[-1], tokens.ends[positions[-1]])
@@ -126,12 +131,13 @@ class Renderer:
         spans = _without_separators(np.concatenate(offsets), draft)
         return Rendered(tokens.ids, np.concatenate(positions), spans, text=text)
 
-    def _reply_tokens(self, tokens: Tokens, anchors: Anchors) -> Ints:
-        """From the first token that holds some of a reply to the one that ends its turn."""
-        first, after = np.searchsorted(tokens.ends, [anchors[0][0], anchors[-1][0]], side="right")
-        closing = np.flatnonzero(tokens.ids[after:] == self._end_of_turn)
-        last = after + closing[0] if len(closing) else min(after, len(tokens.ids) - 1)
-        return np.arange(min(first, last), last + 1)
+
+def _reply_tokens(tokens: Tokens, anchors: Anchors, turn_ends: Ints) -> Ints:
+    """From the first token that holds some of a reply to the one that ends its turn."""
+    first, after = np.searchsorted(tokens.ends, [anchors[0][0], anchors[-1][0]], side="right")
+    closing = turn_ends[np.searchsorted(turn_ends, after) :]
+    last = closing[0] if len(closing) else min(after, len(tokens.ids) - 1)
+    return np.arange(min(first, last), last + 1)
 
 
 def _follow(places: Ints, anchors: Anchors) -> Ints:

@@ -22,6 +22,7 @@ from rewardserve.model.arrays import Ints, ints
 
 # A policy writes these as part of an answer, so they keep their ids.
 ANSWER_MARKERS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
+_NOT_SPACING = re.compile(r"\S")
 _FIRST_MASK = 0xD800
 _RECENT_CHARACTERS, _CHARACTERS_PER_ENTRY = 2**21, 100
 
@@ -152,7 +153,7 @@ class TextEncoder:
             token = self._controls[token_id := self._ids[found[0]]]
             before = text[start : found.start()]
             pairs += self._encode_literally(before.rstrip() if token.lstrip else before, start)
-            start = len(text) - len(text[found.end() :].lstrip()) if token.rstrip else found.end()
+            start = _after_spacing(text, found.end()) if token.rstrip else found.end()
             pairs.append((token_id, start))
         pairs += self._encode_literally(text[start:], start)
         return Tokens(*ints(pairs).reshape(-1, 2).T)
@@ -183,6 +184,11 @@ class TextEncoder:
         stand_in = secrets.token_hex(16)
         literal.add_tokens([AddedToken(stand_in, normalized=False)])
         return literal, stand_in
+
+
+def _after_spacing(text: str, place: int) -> int:
+    found = _NOT_SPACING.search(text, place)
+    return found.start() if found else len(text)
 
 
 def _encode(tokenizer: Tokenizer, text: str) -> Encoding:

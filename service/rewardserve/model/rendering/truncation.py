@@ -1,31 +1,94 @@
 """Cutting an item to fit. Text is cut and rendered again, so the result is always a whole conversation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from rewardserve.model.rendering.draft import Draft, Step, Turn
 
+# The shares of the limit to which a prompt is cut. With few sizes, most of a group still shares its prompt.
+_PROMPT_SHARES = (3 / 4, 1 / 2, 1 / 4)
+_OVERLONG_QUESTION_SHARE = 1 / 2
 
-def shorten(draft: Draft, length: Callable[[Draft], int], limit: int, cut_completion: bool) -> Draft | None:
-    """Drops the oldest prompt text, and then, if allowed, the completion's end. None if nothing fits."""
+Length = Callable[[Draft], int]
 
+
+def shorten(draft: Draft, length: Length, limit: int, cut_completion: bool) -> Draft | None:
+    """Drops the oldest text around the question, and then, if allowed, the completion's end. None if nothing fits."""
+    prompts = _Prompts(draft, length, limit)
+    shortest = replace(draft, prompt=prompts.shortest)
+    spare = limit - length(shortest)
+    if spare < 0:
+        return _with_completion_cut(shortest, length, limit) if cut_completion else None
+    longer = (replace(draft, prompt=prompt) for prompt in prompts.longer(spare))
+    return next((each for each in longer if length(each) <= limit), shortest)
+
+
+class _Prompts:
+    """The few versions of a prompt. None depends on the completion."""
+
+    def __init__(self, draft: Draft, length: Length, limit: int) -> None:
+        no_reply = [{"role": "assistant", "content": ""}] if draft.replies else []
+        self._blank = replace(draft, replies=no_reply, steps=[] if draft.replies else [Step(0, "")])
+        self._turns, self._length, self._limit = draft.prompt, length, limit
+        users = [place for place, turn in enumerate(self._turns) if turn["role"] == "user"]
+        self._question = users[-1] if users else len(self._turns) - 1
+        self.shortest = self._with_history(0)
+        self._is_overlong = bool(self._turns) and self._tokens(self.shortest) >= limit
+        if self._is_overlong:  # No completion would fit beside it.
+            frame = self._tokens(self._with_question(0))
+            budget = frame + int(_OVERLONG_QUESTION_SHARE * (limit - frame))
+            self.shortest = self._longest(self._with_question, budget) or self.shortest
+
+    def longer(self, spare: int) -> Iterator[list[Turn]]:
+        """Those with at most `spare` tokens more than the shortest, longest first."""
+        most = self._tokens(self.shortest) + spare
+        for budget in (int(share * self._limit) for share in _PROMPT_SHARES):
+            if budget <= most and not self._is_overlong and (prompt := self._longest(self._with_history, budget)):
+                yield prompt
+
+    def _tokens(self, prompt: list[Turn]) -> int:
+        return self._length(replace(self._blank, prompt=prompt))
+
+    def _longest(self, keeping: Callable[[int], list[Turn]], budget: int) -> list[Turn] | None:
+        count = _largest(lambda count: self._tokens(keeping(count)), _characters(self._turns), budget)
+        return None if count is None else keeping(count)
+
+    def _with_history(self, count: int, question: str | None = None) -> list[Turn]:
+        """The question, and the last `count` characters of the rest. Emptied rounds go whole."""
+        kept: list[Turn] = []
+        for place, turn in reversed(list(enumerate(self._turns))):
+            content = turn["content"]
+            if place == self._question:
+                kept.append(turn if question is None else turn | {"content": question})
+            else:
+                kept.append(turn | {"content": content[max(0, len(content) - count) :]})
+                count = max(0, count - len(content))
+            if not count and turn["role"] == "user":
+                if place and self._turns[0]["role"] in ("system", "developer"):  # It stays, as structure.
+                    kept.append(self._turns[0] | {"content": ""})
+                break
+        return kept[::-1]
+
+    def _with_question(self, count: int) -> list[Turn]:
+        """`count` characters of it, from both ends, since what is asked may stand at either."""
+        text = self._turns[self._question]["content"]
+        head = min(count, len(text)) // 2
+        tail = text[max(head, len(text) - count + head) :]
+        # The space keeps the two ends from spelling a control token together.
+        return self._with_history(0, f"{text[:head]} {tail}" if head else tail)
+
+
+def _with_completion_cut(draft: Draft, length: Length, limit: int) -> Draft | None:
     def longest(keeping: Callable[[int], Draft], most: int) -> Draft | None:
         kept = _largest(lambda count: length(keeping(count)), most, limit)
         return None if kept is None else keeping(kept)
 
-    def newest_prompt(count: int) -> Draft:
-        return replace(draft, prompt=_newest(draft.prompt, count))
-
-    shorter = longest(newest_prompt, _characters(draft.prompt))
-    if shorter or not cut_completion:
-        return shorter
-    bare = newest_prompt(0)
-    if bare.replies:
-        return longest(lambda count: replace(bare, replies=_oldest(bare.replies, count)), _characters(bare.replies))
+    if draft.replies:
+        return longest(lambda count: replace(draft, replies=_oldest(draft.replies, count)), _characters(draft.replies))
     # Steps go whole, so that scores stay aligned with them. Only a first step that is too long is cut.
-    first = bare.steps[0]
-    return longest(lambda more: replace(bare, steps=bare.steps[: more + 1]), len(bare.steps) - 1) or longest(
-        lambda count: replace(bare, steps=[Step(first.start, first.text[:count])]), len(first.text)
+    first = draft.steps[0]
+    return longest(lambda more: replace(draft, steps=draft.steps[: more + 1]), len(draft.steps) - 1) or longest(
+        lambda count: replace(draft, steps=[Step(first.start, first.text[:count])]), len(first.text)
     )
 
 
@@ -53,20 +116,6 @@ def _largest(length: Callable[[int], int], most: int, limit: int) -> int | None:
 
 def _characters(turns: list[Turn]) -> int:
     return sum(len(turn["content"]) for turn in turns)
-
-
-def _newest(turns: list[Turn], count: int) -> list[Turn]:
-    """The last `count` characters. Emptied rounds go whole; an emptied system turn stays as structure."""
-    kept: list[Turn] = []
-    for place in reversed(range(len(turns))):
-        content = turns[place]["content"]
-        kept.append(turns[place] | {"content": content[max(0, len(content) - count) :]})
-        count = max(0, count - len(content))
-        if not count and turns[place]["role"] == "user":
-            if place and turns[0]["role"] in ("system", "developer"):
-                kept.append(turns[0] | {"content": ""})
-            break
-    return kept[::-1]
 
 
 def _oldest(turns: list[Turn], count: int) -> list[Turn]:

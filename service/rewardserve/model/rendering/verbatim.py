@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+from transformers import TokenizersBackend
 
 from rewardserve.data.sample import Verbatim, valid_text
 from rewardserve.errors import InvalidText
@@ -22,13 +23,15 @@ class VerbatimRenderer:
     bos: str
     """What this checkpoint's inputs start with. Some clients strip it, and others do not."""
     eos: str
-    vocabulary: int
+    tokenizer: TokenizersBackend
+    structure: str
+    """What the template writes in a plain chat."""
 
     def render(self, given: Verbatim) -> Rendered:
         if isinstance(given.content, str):
             text, ids = self._encode(given.content, given.add_special_tokens)
-        elif not all(0 <= token < self.vocabulary for token in given.content):
-            raise InvalidText(f"token ids must be from 0 to {self.vocabulary - 1}")
+        elif not 0 <= min(given.content, default=0) <= max(given.content, default=0) < len(self.tokenizer):
+            raise InvalidText(f"token ids must be from 0 to {len(self.tokenizer) - 1}")
         else:
             text, ids = "", ints(given.content)
         rendered = Rendered(ids, sequence_position(ids, self.spec), text=text)
@@ -36,8 +39,16 @@ class VerbatimRenderer:
             return rendered
         # The caller has placed the markers, so here alone they are looked for. Ordinary text cannot be one.
         if (marker := self.encoder.first_control(self.spec.step_marker or "")) is not None:
-            return replace(rendered, positions=np.flatnonzero(ids == marker))
+            positions = np.flatnonzero(ids == marker)
+            if len(positions) and self._has_text(ids[positions[-1] + 1 :]):
+                raise InvalidText(f"text follows the last {self.spec.step_marker}, where no step's score would see it")
+            return replace(rendered, positions=positions)
         return at_every_token(rendered)
+
+    def _has_text(self, ids: Ints) -> bool:
+        """Other than the template's own, such as the next turn's header."""
+        text = str(self.tokenizer.decode(ids[~np.isin(ids, self.encoder.control_ids)].tolist())).strip()
+        return bool(text) and not (ids[0] in self.encoder.control_ids and text in self.structure)
 
     def _encode(self, text: str, add_special_tokens: bool) -> tuple[str, Ints]:
         check_limit(len(valid_text(text)), MAX_CHARACTERS, "characters")

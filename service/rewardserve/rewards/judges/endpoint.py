@@ -3,17 +3,18 @@
 import asyncio
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import orjson
 
 from rewardserve.client.transport import Transport, Unavailable
+from rewardserve.data.parts import split_turn
 from rewardserve.data.sample import valid_text
 from rewardserve.errors import NoVerdict, Overloaded, RewardserveError, SetupError
 from rewardserve.rewards.derived import each
-from rewardserve.rewards.judges.judging import Judge, JudgeSettings, LocalJudge, Question, listed
+from rewardserve.rewards.judges.judging import LEAST_LABEL_SHARE, Judge, JudgeSettings, LocalJudge, Question, T, listed
 from rewardserve.rewards.protocol import Reward, Score, Scores
 
 _DRESSING = " \t\r\n*_`\"'[]()."
@@ -35,16 +36,22 @@ class EndpointJudge:
         self._ask = self._weigh if needs_probabilities else self._choose
         limits = settings.deadline, settings.timeout, settings.concurrency
         self._transport = Transport(settings.url or "", key, *limits, also=500)
+        self._turns = asyncio.Semaphore(settings.concurrency)
 
-    async def ask(self, questions: Sequence[Question]) -> Scores:
-        return Scores(await each(questions, self._ask, self._settings.concurrency))
+    async def ask(self, cases: Sequence[T], question: Callable[[T], Question]) -> Scores:
+        async def in_turn(case: T) -> Score:
+            async with self._turns:
+                await asyncio.sleep(0)  # A question that is refused at once must not hold up the loop.
+                return await self._ask(question(case))
+
+        return Scores(await each(cases, in_turn, self._settings.concurrency))
 
     async def _choose(self, question: Question) -> Score:
         lines = listed([f'"Verdict{question.mark}: {label}"' for label in self._labels])
         choice = await self._complete(f"{question.text}\n\nEnd your reply with the line {lines}.")
         if choice.get("finish_reason") == "length":
             raise NoVerdict("the judge's reply was cut off; raise max_tokens")
-        reply = str(choice["message"].get("content") or "").rpartition("</think>")[2].strip(_DRESSING)
+        reply = split_turn(str(choice["message"].get("content") or "")).answer.strip(_DRESSING)
         last_line = rf"(?:\A|verdict{question.mark}[\s*_]*:[\s*_`\"'\[(]*)({'|'.join(self._labels)})\Z"
         if not (found := re.search(last_line, reply[-200:], re.IGNORECASE)):
             raise NoVerdict("the judge's reply does not end in a verdict")
@@ -60,7 +67,7 @@ class EndpointJudge:
                     logits[label] = np.logaddexp(logits[label], token["logprob"])
         except (LookupError, TypeError):
             raise NoVerdict("the judge's endpoint gave no logprobs") from None
-        if not np.isfinite(max(logits.values())):
+        if not np.exp(list(logits.values())).sum() >= LEAST_LABEL_SHARE:
             raise NoVerdict(f"the judge's likeliest tokens are not {listed(self._labels)}")
         return _logits(list(logits.values()))
 

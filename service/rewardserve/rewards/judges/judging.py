@@ -1,24 +1,31 @@
 """What the three judges share: their settings, their prompts, and the two places where a judge can run."""
 
+import asyncio
 import hashlib
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 from pydantic import Field, model_validator
 
 from rewardserve.config import ModelOptions, ScoreOptions
 from rewardserve.data.sample import Sample, as_turns, spelt_out
 from rewardserve.engine.protocol import ModelSource
-from rewardserve.errors import ItemError
-from rewardserve.model.arrays import Floats
+from rewardserve.errors import ItemError, NoVerdict, TooLong
+from rewardserve.model.arrays import Floats, softmax
 from rewardserve.rewards.derived import Derived
 from rewardserve.rewards.protocol import Reward, RewardSettings, Score, Scores
 
+T = TypeVar("T")
+
+LEAST_LABEL_SHARE = 0.05
+"""Where the labels together are less likely than this, the judge meant to write something else."""
+_MAX_CHARACTERS = 4_000_000
+_LOCAL_CHARACTERS_AT_ONCE = 1_000_000
 _PLACEHOLDER = re.compile(r"\{(prompt|reference|completion|a|b)\}")
-_OUR_MARKUP = re.compile(r"verdict|<\s*/?\s*(prompt|reference|completion|answer-[ab]|\w+-turn)", re.IGNORECASE)
+_OUR_TAGS = re.compile(r"<\s*+/?\s*+(prompt|reference|completion|answer-[ab]|\w++-turn)")
 _TAGS = {"a": "answer-A", "b": "answer-B"}
 
 Turns = list[tuple[str, str]]
@@ -42,8 +49,11 @@ def listed(choices: Sequence[str]) -> str:
 class Judge(Protocol):
     fingerprint: str
 
-    async def ask(self, questions: Sequence[Question]) -> Scores:
-        """Each score's `outputs` is [1, labels]: logits, of which the highest is the verdict."""
+    async def ask(self, cases: Sequence[T], question: Callable[[T], Question]) -> Scores:
+        """Each score's `outputs` is [1, labels]: logits, of which the highest is the verdict.
+
+        A question is written only when its turn comes, since each repeats the whole prompt.
+        """
 
 
 class JudgeSettings(RewardSettings):
@@ -90,8 +100,10 @@ class JudgeSettings(RewardSettings):
         shown = {name: [(turn["role"], spelt_out(turn)) for turn in turns] for name, turns in sides.items()}
         if reference := _as_text(sample.reference):
             shown["reference"] = [("", reference)]
-        mark = ""
-        if any(_OUR_MARKUP.search(text) for turns in shown.values() for _, text in turns):
+        texts, mark = [text for turns in shown.values() for _, text in turns], ""
+        if (size := sum(map(len, texts))) > _MAX_CHARACTERS:
+            raise TooLong(f"it has {size} characters, and the limit is {_MAX_CHARACTERS}")
+        if any(map(_spells_our_markup, texts)):
             mark = "-" + hashlib.sha256(ascii(shown).encode()).hexdigest()[:16]
         return Question(_PLACEHOLDER.sub(lambda found: _section(found[1], shown, mark), self.template), mark)
 
@@ -102,9 +114,34 @@ class LocalJudge:
     def __init__(self, model: Reward, labels: Sequence[str]) -> None:
         self._model, self._labels, self.fingerprint = model, labels, model.fingerprint
 
-    async def ask(self, questions: Sequence[Question]) -> Scores:
-        samples = [Sample(question.for_one_token(self._labels), "") for question in questions]
-        return await self._model.score(samples, ScoreOptions(on_error="null"))
+    async def ask(self, cases: Sequence[T], question: Callable[[T], Question]) -> Scores:
+        items: dict[int, Score | ItemError] = {}
+        samples: dict[int, Sample] = {}
+        size = input_tokens = computed_tokens = 0
+        for index, case in enumerate(cases):
+            try:
+                samples[index] = Sample(question(case).for_one_token(self._labels), "")
+                size += len(samples[index].prompt)
+            except ItemError as error:
+                items[index] = error.with_traceback(None)
+                await asyncio.sleep(0)
+            if size >= _LOCAL_CHARACTERS_AT_ONCE or index == len(cases) - 1:
+                asked = await self._model.score(list(samples.values()), ScoreOptions(on_error="null"))
+                items |= zip(samples, map(self._among_labels, asked.items), strict=True)
+                input_tokens, computed_tokens = (
+                    input_tokens + asked.input_tokens,
+                    computed_tokens + asked.computed_tokens,
+                )
+                samples, size = {}, 0
+        return Scores([items[index] for index in range(len(cases))], input_tokens, computed_tokens)
+
+    def _among_labels(self, item: Score | ItemError) -> Score | ItemError:
+        """After the labels' logits come those of the tokens that open reasoning."""
+        if isinstance(item, ItemError) or item.outputs is None:
+            return item
+        if softmax(item.outputs)[0, : len(self._labels)].sum() < LEAST_LABEL_SHARE:
+            return NoVerdict("the judge begins to reason, and gives no verdict at once")
+        return replace(item, outputs=item.outputs[:, : len(self._labels)])
 
 
 class SingleJudging(Derived):
@@ -115,8 +152,8 @@ class SingleJudging(Derived):
         self._question, self._judge, self._read = settings.question, judge, read
 
     async def score(self, samples: Sequence[Sample], options: ScoreOptions) -> Scores:
-        questions = [self._question(sample, completion=sample) for sample in samples]
-        return read_verdicts(await self._judge.ask(questions), self._read)
+        asked = await self._judge.ask(samples, lambda sample: self._question(sample, completion=sample))
+        return read_verdicts(asked, self._read)
 
 
 def read_verdicts(asked: Scores, read: Callable[[Floats], float]) -> Scores:
@@ -126,6 +163,11 @@ def read_verdicts(asked: Scores, read: Callable[[Floats], float]) -> Scores:
         return item if isinstance(item, ItemError) or item.outputs is None else Score(read(item.outputs[0]))
 
     return replace(asked, items=list(map(verdict, asked.items)))
+
+
+def _spells_our_markup(text: str) -> bool:
+    lowered = text.casefold().replace("ı", "i")  # Several times quicker than a pattern that ignores case.
+    return "verdict" in lowered or bool(_OUR_TAGS.search(lowered))
 
 
 def _section(name: str, shown: Mapping[str, Turns], mark: str) -> str:

@@ -1,7 +1,8 @@
 """A completion's share of wins against the others of its prompt. Each pair is judged in both orders."""
 
+import asyncio
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import permutations
 
 import numpy as np
@@ -47,39 +48,40 @@ class Settings(JudgeSettings):
 
 class _Tournament(Derived):
     def __init__(self, name: str, settings: Settings, model: Reward | None) -> None:
-        super().__init__(name, settings, [model.fingerprint] if model else [])
         self._settings = settings
         if settings.function:
             offered = ["prompt", "a", "b", "reference", "metadata"]
             self._function = UsersFunction(settings.function, offered, settings.concurrency, settings.timeout)
         else:
             self._judge = make_judge(settings, model)
+        super().__init__(name, settings, [(self._function if settings.function else self._judge).fingerprint])
 
     async def score(self, samples: Sequence[Sample], options: ScoreOptions) -> Scores:
-        groups, replies = prompt_groups(samples), [sample.replies for sample in samples]
+        groups = prompt_groups(samples)
         for group in groups:
             if len(group) == 1:
                 raise InvalidRequest(f"{self.name} compares a prompt's completions, and item {group[0]} is alone")
             if len(group) > MAX_GROUP:
                 raise TooLarge(f"a prompt has {len(group)} completions, and {self.name} compares at most {MAX_GROUP}")
-        pairs = [(a, b) for group in groups for a, b in permutations(group, 2) if replies[a] != replies[b]]
-        leans: dict[Pair, float | ItemError] = {}
+        results: dict[int, Score | ItemError] = {}
         input_tokens = computed_tokens = 0
-        for start in range(0, len(pairs), _PAIRS_AT_ONCE):
-            turn = pairs[start : start + _PAIRS_AT_ONCE]
-            asked = await self._ask([(samples[a], samples[b]) for a, b in turn])
-            leans |= zip(
-                turn, (item if isinstance(item, ItemError) else item.value for item in asked.items), strict=True
-            )
+        for some in _rounds(groups):
+            replies = {index: samples[index].replies for group in some for index in group}
+            pairs = [(a, b) for group in some for a, b in permutations(group, 2) if replies[a] != replies[b]]
+            asked = await self._ask([(samples[a], samples[b]) for a, b in pairs])
+            values = (item if isinstance(item, ItemError) else item.value for item in asked.items)
+            leans = dict(zip(pairs, values, strict=True))
+            for group in some:
+                results |= _standings(group, leans)
             input_tokens, computed_tokens = input_tokens + asked.input_tokens, computed_tokens + asked.computed_tokens
-        results = {index: result for group in groups for index, result in _standings(group, leans).items()}
+            await asyncio.sleep(0)
         return Scores([results[index] for index in range(len(samples))], input_tokens, computed_tokens)
 
     async def _ask(self, pairs: list[tuple[Sample, Sample]]) -> Scores:
         """Each value is 1 if the first answer is better, -1 if the second is, and 0 for neither."""
         if self._settings.function:
             return Scores(await each(pairs, self._ask_function, self._settings.concurrency))
-        asked = await self._judge.ask([self._settings.question(a, a=a, b=b) for a, b in pairs])
+        asked = await self._judge.ask(pairs, lambda pair: self._settings.question(pair[0], a=pair[0], b=pair[1]))
         return read_verdicts(asked, lambda logits: float(np.sign(logits[0] - logits[1])))
 
     async def _ask_function(self, pair: tuple[Sample, Sample]) -> Score:
@@ -89,13 +91,25 @@ class _Tournament(Derived):
         return Score(lean)
 
 
+def _rounds(groups: list[list[int]]) -> Iterator[list[list[int]]]:
+    """Enough groups at a time to keep a judge busy. A whole request may have millions of pairs."""
+    some, pairs = [], 0
+    for group in groups:
+        some.append(group)
+        pairs += len(group) ** 2
+        if pairs >= _PAIRS_AT_ONCE or group is groups[-1]:
+            yield some
+            some, pairs = [], 0
+
+
 def _standings(group: list[int], leans: Mapping[Pair, float | ItemError]) -> dict[int, Score | ItemError]:
     """A completion that cannot be judged must not take its whole group with it, so the worst go first."""
     failed = {pair: lean for pair in permutations(group, 2) if isinstance(lean := leans.get(pair), ItemError)}
     results: dict[int, Score | ItemError] = {}
     while failed:
         counts = Counter(index for pair in failed for index in pair)
-        worst = {index for index, count in counts.items() if count == max(counts.values())}
+        most = max(counts.values())
+        worst = {index for index, count in counts.items() if count == most}
         results |= {index: error for pair, error in failed.items() for index in worst.intersection(pair)}
         failed = {pair: error for pair, error in failed.items() if worst.isdisjoint(pair)}
     judged = [index for index in group if index not in results]

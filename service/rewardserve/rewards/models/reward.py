@@ -14,11 +14,12 @@ from rewardserve.errors import ItemError
 from rewardserve.model.rendered import Rendered
 from rewardserve.model.rendering.renderer import Renderer
 from rewardserve.model.scores import default_aggregate
+from rewardserve.rewards.fingerprints import fingerprint
 from rewardserve.rewards.models.readout import read_out
 from rewardserve.rewards.protocol import RewardSettings, Score, Scores
 
-# A large request gives way to others after this many items.
-_TURN = 32
+# After so many items or seconds, a request gives way to others, and stops if its caller has left.
+_TURN, _TURN_SECONDS = 32, 0.05
 # So much text holds up the event loop for a few milliseconds. For less, handing over to a thread is a large share.
 _QUICK_CHARACTERS = 16_000
 _CHARACTERS_PER_TURN = 50
@@ -28,7 +29,8 @@ class ModelReward:
     def __init__(
         self, name: str, settings: RewardSettings, loaded: LoadedModel, engines: Engines, rendering: Executor
     ) -> None:
-        self.name, self.settings, self.fingerprint, self.facts = name, settings, loaded.fingerprint, loaded.facts
+        self.name, self.settings, self.facts = name, settings, loaded.facts
+        self.fingerprint = fingerprint(settings, loaded.fingerprint)
         self.kind: str = loaded.spec.kind
         self.renderer = Renderer(loaded.tokenizer.value, loaded.spec, loaded.max_length)
         self._loaded, self._engines, self._rendering = loaded, engines, rendering
@@ -47,8 +49,8 @@ class ModelReward:
         loop = asyncio.get_running_loop()
         items: list[Rendered | ItemError] = []
         tokens = 0
-        for start in range(0, len(samples), _TURN):
-            some = samples[start : start + _TURN]
+        while len(items) < len(samples):
+            some = samples[len(items) : len(items) + _TURN]
             if len(samples) <= _TURN and sum(map(_effort, some)) <= _QUICK_CHARACTERS:
                 turn = self._render(some, options)
             else:
@@ -83,8 +85,12 @@ class ModelReward:
         return Scores(scores, sum(len(item.ids) for item in good), done.computed_tokens, seconds)
 
     def _render(self, samples: Sequence[Sample], options: ScoreOptions) -> list[Rendered | ItemError]:
+        """As many of them as one turn has time for."""
         items: list[Rendered | ItemError] = []
+        end = time.monotonic() + _TURN_SECONDS
         for sample in samples:
+            if items and time.monotonic() > end:
+                break
             try:
                 items.append(self.renderer.render(sample, options.step_separator, options.truncate))
             except ItemError as error:

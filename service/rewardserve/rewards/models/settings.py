@@ -25,6 +25,10 @@ class Settings(RewardSettings, ModelOptions):
             raise ValueError("give standardize, or mean and std, not both")
         return self
 
+    def stated_scale(self) -> tuple[object, ...]:
+        stated = self.mean, self.std, self.clip, self.failure_score
+        return () if self.standardize or stated == (0, 1, None, None) else stated
+
     def source(self) -> ModelSource:
         options = ModelOptions(**self.model_dump(include=set(ModelOptions.model_fields)))
         return ModelSource(self.path, options, self.backbone)

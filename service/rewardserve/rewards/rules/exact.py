@@ -5,25 +5,34 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from rewardserve.rewards.protocol import Reward, Score
-from rewardserve.rewards.rules.pool import WorkerSettings, text_rule
+from rewardserve.rewards.rules.pool import WorkerSettings
+from rewardserve.rewards.rules.text_rule import Reference, answer_and_references, text_rule, verdict
 
 
 class Settings(WorkerSettings):
     pattern: re.Pattern[str] = re.compile(r"(?s).+")
-    """Its last match, or that match's first group, is the answer. Default: all that follows any reasoning."""
+    """Its last match in the answer, or that match's first group, is compared. Default: the whole answer."""
     ignore_case: bool = False
 
     def build(self, name: str, model: object, parts: Mapping[str, Reward]) -> Reward:
-        return text_rule(name, self, partial(_prepare, self), needs_reference=True)
+        return text_rule(name, self, partial(_prepare, self), answer_and_references, [])
 
 
 def _prepare(settings: Settings) -> Callable[..., Score]:
-    def plain(text: object) -> str:
-        return str(text).strip().casefold() if settings.ignore_case else str(text).strip()
+    fold = str.casefold if settings.ignore_case else str
+    group = min(1, settings.pattern.groups)
 
-    def check(answer: str, references: list[str | float]) -> Score:
-        if not (matches := list(settings.pattern.finditer(answer.rpartition("</think>")[2]))):
-            return Score(0, flag="no_answer")
-        return Score(float(plain(matches[-1][min(1, settings.pattern.groups)] or "") in map(plain, references)))
+    def check(reply: str, references: list[Reference]) -> Score:
+        matches = list(settings.pattern.finditer(reply))
+        answer = (matches[-1][group] or "").strip() if matches else ""
+        accepted = [fold(spelling) for reference in references for spelling in _spellings(reference)]
+        return verdict(answer, right=fold(answer) in accepted)
 
     return check
+
+
+def _spellings(reference: Reference) -> list[str]:
+    """A column of numbers often turns 42 into 42.0."""
+    if isinstance(reference, float) and reference.is_integer():
+        return [str(reference), str(int(reference))]
+    return [str(reference).strip()]

@@ -3,23 +3,24 @@
 import asyncio
 import inspect
 import pkgutil
-import runpy
-import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from rewardserve.data.sample import Sample, as_turns, check_nesting
 from rewardserve.errors import FunctionFailed, InvalidText, SetupError
 from rewardserve.rewards.rules.pool import CutOff, Workers
+from rewardserve.rewards.rules.sources import Sources, read_sources
 
 
 class UsersFunction:
     def __init__(self, place: str, offered: list[str], workers: int, seconds: float) -> None:
         """It is called with those of the `offered` keywords that it takes."""
+        source, _, name = place.rpartition(":")
         try:
-            self._workers = Workers(partial(_load, place, offered), workers, seconds, users_own=True)
+            sources = read_sources(source)
+            self.fingerprint = sources.digest
+            self._workers = Workers(partial(_load, sources, name, offered), workers, seconds, users_own=True)
         except SetupError as error:
             raise SetupError(f"function: cannot use {place}: {error}") from None
 
@@ -38,11 +39,9 @@ class UsersFunction:
             raise FunctionFailed(f"the function failed: {cut}") from None
 
 
-def _load(place: str, offered: list[str]) -> Callable[[dict[str, Any]], Any]:
-    source, _, name = place.rpartition(":")
-    is_file = source.endswith(".py")
-    sys.path.insert(0, str(Path(source).resolve().parent if is_file else Path.cwd()))
-    function = runpy.run_path(source)[name] if is_file else pkgutil.resolve_name(place)
+def _load(sources: Sources, name: str, offered: list[str]) -> Callable[[dict[str, Any]], Any]:
+    sources.install()
+    function = pkgutil.resolve_name(f"{sources.main}:{name}")
     signature = inspect.signature(function)
     takes_all = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
     taken = [name for name in offered if takes_all or name in signature.parameters]

@@ -16,10 +16,8 @@ from typing import Any
 
 from pydantic import Field
 
-from rewardserve.data.sample import Sample, valid_text
-from rewardserve.errors import BadReference, Overloaded, SetupError
-from rewardserve.rewards.derived import Rule
-from rewardserve.rewards.protocol import RewardSettings, Score
+from rewardserve.errors import Overloaded, SetupError
+from rewardserve.rewards.protocol import RewardSettings
 
 _RULE_MEMORY = 2**31
 _WORKER_MODULE = "rewardserve.rewards.rules.worker_process"
@@ -120,27 +118,3 @@ class Workers:
         if worker is None or not worker.idle:
             worker = self._own.worker = _Worker(self._setup)
         return worker
-
-
-def text_rule(
-    name: str, settings: WorkerSettings, prepare: Callable[[], Callable[..., Score]], needs_reference: bool
-) -> Rule:
-    """A rule of ours, as a function of the answer and the accepted references. What it cannot finish is wrong."""
-    workers = Workers(prepare, settings.workers, settings.timeout)
-
-    async def check(sample: Sample) -> Score:
-        arguments = valid_text(sample.answer), *([_references(sample.reference)] if needs_reference else [])
-        try:
-            score: Score = await workers.call(*arguments)
-        except CutOff as cut:
-            return Score(0, flag=cut.flag)
-        return score
-
-    return Rule(name, settings, check, settings.workers)
-
-
-def _references(reference: Any) -> list[str | float]:
-    listed = reference if isinstance(reference, list) else [reference]
-    if not listed or not all(type(each) in (str, int, float) and str(each).strip() for each in listed):
-        raise BadReference("it needs a reference: a string, a number, or a list of those that are all right")
-    return listed

@@ -18,12 +18,13 @@ class Settings(WorkerSettings):
     timeout: float = Field(30, gt=0, le=86_400)
 
     def build(self, name: str, model: object, parts: Mapping[str, Reward]) -> Reward:
-        offered = ["prompt", "completion", "messages", "reference", "metadata"]
+        offered = ["prompt", "completion", "answer", "reasoning", "messages", "reference", "metadata"]
         function = UsersFunction(self.function, offered, self.workers, self.timeout)
 
         async def check(sample: Sample) -> Score:
-            if isinstance(value := await function(sample, completion=sample.answer, messages=sample.replies), str):
+            value = await function(sample, completion=sample.text, messages=sample.replies, **sample.parts._asdict())
+            if isinstance(value, str):
                 raise FunctionFailed("the function gave text, and not a number")
             return Score(value)
 
-        return Rule(name, self, check, self.workers)
+        return Rule(name, self, check, self.workers, [function.fingerprint])

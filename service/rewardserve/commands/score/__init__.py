@@ -1,0 +1,61 @@
+"""`rewardserve score`: a file's rows, written out again with their scores."""
+
+import logging
+import sys
+from contextlib import ExitStack, closing
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from rewardserve.client import Client
+from rewardserve.commands.score.output import Output, Stamp
+from rewardserve.commands.score.rows import FIELDS, Scorer
+from rewardserve.commands.score.schedule import by_prompt, in_order
+from rewardserve.data.tables import Renamed, check_renamed, read_table
+from rewardserve.errors import SetupError
+from rewardserve.wire import ModelInfo
+
+log = logging.getLogger(__name__)
+
+
+def check_files(source: Path, output: Path | None, renamed: Renamed) -> None:
+    """Before a model is loaded for nothing."""
+    check_renamed(renamed, FIELDS)
+    if next(read_table(source, FIELDS, renamed), None) is None:
+        raise SetupError(f"{source} has no rows")
+    if output and output.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx"):
+        raise SetupError(f"the output is JSON Lines, so {output} is no name for it")
+
+
+def score_file(source: Path, path: Path | None, renamed: Renamed, client: Client, options: dict[str, Any]) -> int:
+    """Gives the number of rows with an error. An output that has some of the rows is continued."""
+    probe, models = client.score_items([], **options), client.models()
+    options = {"details": False} | options | {"on_error": "null", "fingerprint": probe.fingerprint}
+    normalize = options.get("normalize") or models[probe.model]["defaults"].get("normalize")
+    schedule = by_prompt if normalize == "group" or _compares(probe.model, models) else in_order
+    read, scorer = partial(read_table, source, FIELDS, renamed), Scorer(client, options, renamed)
+    total = sum(1 for _ in read()) if sys.stderr.isatty() else None  # Only the progress bar needs it.
+    with ExitStack() as stack:
+        output = stack.enter_context(Output(path, Stamp(probe.model, options, renamed)))
+        done, bad, unsure = output.read_done(read())
+        if unsure:
+            with closing(schedule(read, 0, scorer)) as again:
+                output.confirm(islice(again, unsure))
+        progress = stack.enter_context(tqdm(initial=done, total=total, unit="row", disable=None))
+        for record, added in stack.enter_context(closing(schedule(read, done, scorer))):
+            if "error" in added:
+                bad += 1
+                progress.write(f"{source} line {record.line}: {added['error']}", sys.stderr)
+            output.write(record, added)
+            done += 1
+            progress.update()
+    log.info("%d rows, %d with an error", done, bad)
+    return bad
+
+
+def _compares(name: str, models: dict[str, ModelInfo]) -> bool:
+    """Whether a score depends on the prompt's other completions."""
+    return models[name]["kind"] == "pairwise" or any(_compares(part, models) for part in models[name].get("parts", []))

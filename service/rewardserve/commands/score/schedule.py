@@ -1,0 +1,117 @@
+"""Which rows go into a request together. Either way they come back in the file's order, in bounded memory."""
+
+import hashlib
+import pickle
+import sqlite3
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from itertools import islice
+from typing import TypeVar
+
+from rewardserve.api.requests import MAX_ITEMS, Item
+from rewardserve.commands.score.rows import Group, Row, Scorer, completions_in
+from rewardserve.data.sample import prompt_key
+from rewardserve.data.tables import Record
+from rewardserve.errors import SetupError
+
+T = TypeVar("T")
+Read = Callable[[], Iterator[Record]]
+Scored = Generator[tuple[Record, Row], None, None]
+
+_CHUNK_COMPLETIONS = 64
+_CHUNKS_UNDER_WAY = 3
+_MAX_GROUP_BYTES = 2**28
+
+
+def in_order(read: Read, skip: int, scorer: Scorer) -> Scored:
+    """For scores that depend on their own row alone."""
+    return _scored((([record], [scorer.item(record)]) for record in islice(read(), skip, None)), scorer)
+
+
+def by_prompt(read: Read, skip: int, scorer: Scorer) -> Scored:
+    """A prompt's rows are scored together wherever they lie, even among those that are skipped."""
+    try:
+        with closing(sqlite3.connect("")) as spool:  # A temporary file, which is gone however the run ends.
+            spool.execute("CREATE TABLE items (number INTEGER PRIMARY KEY, prompt BLOB, item BLOB)")
+            spool.execute("CREATE TABLE results (number INTEGER PRIMARY KEY, columns BLOB)")
+            spool.executemany("INSERT INTO items VALUES (?, ?, ?)", _spooled(read(), scorer))
+            spool.execute("CREATE INDEX by_prompt ON items (prompt)")
+            with closing(_scored(_groups(spool, skip), scorer)) as results:
+                for number, record in islice(enumerate(read()), skip, None):
+                    yield record, _result_of(number, results, spool)
+    except sqlite3.Error as error:
+        raise SetupError(f"cannot keep the rows in a temporary file: {error}; TMPDIR says where it goes") from None
+
+
+def _spooled(records: Iterable[Record], scorer: Scorer) -> Iterator[tuple[int, bytes, bytes]]:
+    for number, record in enumerate(records):
+        item = scorer.item(record)
+        key = str(number)  # A bad row is a group of its own.
+        if completions_in(item):
+            key = prompt_key(Item.model_validate(item).samples()[0])
+        yield number, hashlib.sha256(key.encode()).digest()[:16], pickle.dumps(item)
+
+
+def _groups(spool: sqlite3.Connection, skip: int) -> Iterator[tuple[list[int], Group]]:
+    """In the order in which their rows are needed."""
+    prompts = "SELECT prompt FROM items WHERE number >= ? GROUP BY prompt ORDER BY min(number)"
+    for prompt in spool.execute(prompts, [skip]):
+        count, size = spool.execute("SELECT count(*), sum(length(item)) FROM items WHERE prompt = ?", prompt).fetchone()
+        rows = spool.execute("SELECT number, item FROM items WHERE prompt = ? ORDER BY number", prompt)
+        if count > MAX_ITEMS or size > _MAX_GROUP_BYTES:
+            for number, _ in rows:
+                yield [number], [f"its prompt has {count} rows, more than a request holds"]
+        else:
+            found = dict(rows)
+            yield list(found), list(map(pickle.loads, found.values()))
+
+
+def _result_of(number: int, results: Iterator[tuple[int, Row]], spool: sqlite3.Connection) -> Row:
+    """Results for later rows that come first wait on disk."""
+    if kept := spool.execute("SELECT columns FROM results WHERE number = ?", [number]).fetchone():
+        columns: Row = pickle.loads(kept[0])
+        return columns
+    for other, columns in results:
+        if other == number:
+            return columns
+        spool.execute("INSERT INTO results VALUES (?, ?)", [other, pickle.dumps(columns)])
+    raise SetupError("the input file has changed while it was being scored")
+
+
+def _scored(groups: Iterable[tuple[list[T], Group]], scorer: Scorer) -> Generator[tuple[T, Row], None, None]:
+    """Each row's label with its columns. The next chunks are sent before this one is back, so the model never waits."""
+    senders = ThreadPoolExecutor(_CHUNKS_UNDER_WAY)
+    under_way: deque[tuple[list[T], Future[list[Row]]]] = deque()
+
+    def oldest() -> Iterator[tuple[T, Row]]:
+        labels, columns = under_way.popleft()
+        return zip(labels, columns.result(), strict=True)
+
+    try:
+        for labels, chunk in _chunks(groups):
+            under_way.append((labels, senders.submit(scorer.columns, chunk)))
+            if len(under_way) == _CHUNKS_UNDER_WAY:
+                yield from oldest()
+        while under_way:
+            yield from oldest()
+    finally:
+        senders.shutdown(wait=False, cancel_futures=True)
+
+
+def _chunks(groups: Iterable[tuple[list[T], Group]]) -> Iterator[tuple[list[T], list[Group]]]:
+    """Neighbours with one prompt stay together, so that it runs once."""
+    labels: list[T] = []
+    chunk: list[Group] = []
+    size, last_prompt = 0, None
+    for own, group in groups:
+        prompt = None if isinstance(group[0], str) else group[0]["prompt"]
+        if size >= _CHUNK_COMPLETIONS and (prompt is None or prompt != last_prompt or size >= 64 * _CHUNK_COMPLETIONS):
+            yield labels, chunk
+            labels, chunk, size = [], [], 0
+        labels += own
+        chunk.append(group)
+        size, last_prompt = size + sum(completions_in(item) or 1 for item in group), prompt
+    if chunk:
+        yield labels, chunk

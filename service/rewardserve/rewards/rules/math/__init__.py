@@ -1,0 +1,22 @@
+"""1 if the final answer equals the reference as mathematics."""
+
+from collections.abc import Callable, Mapping
+from importlib.metadata import version
+
+from rewardserve.rewards.protocol import Reward, Score
+from rewardserve.rewards.rules.pool import WorkerSettings
+from rewardserve.rewards.rules.text_rule import answer_and_references, text_rule
+
+_LIBRARIES = ("math-verify", "latex2sympy2_extended", "sympy")
+
+
+class Settings(WorkerSettings):
+    def build(self, name: str, model: object, parts: Mapping[str, Reward]) -> Reward:
+        return text_rule(name, self, _prepare, answer_and_references, list(map(version, _LIBRARIES)))
+
+
+def _prepare() -> Callable[..., Score]:
+    from rewardserve.rewards.rules.math import algebra, grading  # Late: only the workers need SymPy.
+
+    algebra.prepare()
+    return grading.grade

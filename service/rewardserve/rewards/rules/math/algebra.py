@@ -1,0 +1,168 @@
+"""Whether two expressions are equal. Math-Verify does the algebra, and we compare the numbers in it."""
+
+import logging
+import re
+from contextlib import suppress
+from decimal import Decimal
+from fractions import Fraction
+from functools import lru_cache
+from itertools import product
+from typing import Any
+
+import sympy
+from latex2sympy2_extended import NormalizationConfig, latex2sympy, normalize_latex
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig
+from math_verify import grader, verify
+
+from rewardserve.errors import SetupError
+
+_ROUNDED_DIGITS = 6
+"""The fewest significant digits with which a decimal may stand for a value that it only rounds."""
+_FLOAT_DIGITS = 15
+_WORKING_DIGITS = 60
+_NUMERAL = re.compile(r"[-+]?\d{1,200}(?:\.\d{0,200})?")
+_COMMAND = re.compile(r"\\(?:begin|end)\{\w+\}|\\[a-zA-Z]+")
+_AS_WRITTEN = NormalizationConfig(units=False, malformed_operators=True, boxed="none")
+# The parser adds numbers that stand side by side, as for a mixed number, and drops what it does not understand.
+_MISREAD = re.compile(r"\d (?:\d|\\[lc]?dots)|\\[lc]?dots ?\d|\d ?_|\\pmod|\d\^T|\d['\"]")
+_IMPLIED_PRODUCT = re.compile(r"((?<![\w^_])(?<![\^_]\{)\d++|\)) ?(?=[(\[{]|\\(?:binom|gcd|lcm|lfloor|lceil))")
+_FRACTION_OF_DIGITS = re.compile(r"\\frac ?(\d|\{[^{}]*+\}) ?(\d|\{[^{}]*+\})")
+_solve_and_compare = grader.sympy_solve_and_compare
+
+
+def prepare() -> None:
+    """Only for a worker's process, since it changes Math-Verify there."""
+    logging.disable()  # Math-Verify logs the text that it cannot compare.
+    # It calls these for each pair of numbers or equations that it finds in sets, tuples, intervals and matrices.
+    grader.sympy_numeric_eq = _equal_values
+    grader.sympy_solve_and_compare = _same_solutions
+    # This also builds the parser, which is not the first completion's doing.
+    if equal(r"(1, 10^{-20})", r"(1, 10^{-21})") or not equal(r"\frac{x}{2}", "0.5x"):
+        raise SetupError("this version of math-verify does not compare numbers as the rule needs")
+
+
+def has_variable(text: str) -> bool:
+    return bool(re.search("[a-zA-Z]", _COMMAND.sub("", text.rpartition("=")[2])))
+
+
+def equal(expected: str, given: str, ratio: Fraction = Fraction(1)) -> bool:
+    """Whether `expected` is `given` times `ratio`."""
+    if _NUMERAL.fullmatch(expected) and _NUMERAL.fullmatch(given):
+        one, other = Fraction(Decimal(expected)), Fraction(Decimal(given)) * ratio
+        if one == other or max(len(expected), len(given)) < _FLOAT_DIGITS:
+            return one == other
+    letters = set(_COMMAND.sub("", expected))
+    by_case = any(letter.isupper() and letter.lower() in letters for letter in letters)
+    pairs = product(_readings(expected, by_case), _readings(given, by_case))
+    return any(_equal_readings(one, _times(other, ratio)) for one, other in pairs)
+
+
+def _equal_readings(expected: Any, given: Any) -> bool:
+    if all(isinstance(value, sympy.Expr) and not value.is_Matrix and value.is_number for value in (expected, given)):
+        with suppress(Exception):  # SymPy raises many types, which `verify` also takes for unequal.
+            return _equal_values(expected, given)  # After this, Math-Verify would only simplify, slowly and in vain.
+    return bool(verify(expected, given, timeout_seconds=None))  # The worker has a firmer limit.
+
+
+def _times(value: Any, ratio: Fraction) -> Any:
+    if ratio == 1:
+        return value
+    value = _last_side(value)
+    return _exact(value) * sympy.Rational(ratio) if isinstance(value, sympy.Expr) else None
+
+
+@lru_cache(maxsize=2048)
+def _readings(text: str, by_case: bool) -> list[Any]:
+    """One, or none if it cannot be read. "a ≈ b" has both, if b is a rounded."""
+    exact, _, rounded = text.partition(r"\approx")
+    if not rounded:
+        return _parsed(text, by_case)
+    if re.fullmatch(r"[^\d=]*", exact) and has_variable(exact):
+        return _parsed(f"{exact}={rounded}", by_case)
+    readings, rounded = _parsed(exact, by_case), rounded.strip()
+    if not readings or not _NUMERAL.fullmatch(rounded):
+        return []
+    with suppress(TypeError, AttributeError):  # The left side may be no number.
+        if abs(_exact(_last_side(readings[0])) - sympy.Rational(rounded)) < _last_place(Decimal(rounded)):
+            return [*readings, *_parsed(rounded, by_case)]
+    return []
+
+
+def _last_side(value: Any) -> Any:
+    return grader.take_last_relation(value).rhs if grader.is_equation(value) else value
+
+
+def _parsed(text: str, by_case: bool) -> list[Any]:
+    text = _FRACTION_OF_DIGITS.sub(lambda found: rf"\frac{{{found[1].strip('{}')}}}{{{found[2].strip('{}')}}}", text)
+    if _MISREAD.search(text):
+        return []
+    latex = normalize_latex(_IMPLIED_PRODUCT.sub(r"\1\\cdot ", text).replace("°", r"^\circ "), _AS_WRITTEN)
+    options = {"normalization_config": None, "conversion_config": ConversionConfig(lowercase_symbols=not by_case)}
+    # Of "the total = 5", whose left side is no mathematics, the right side is the answer.
+    for part in dict.fromkeys([latex, latex if "," in latex else re.split(r"(?<![<>!])=", latex)[-1]]):
+        with suppress(Exception):  # The parser raises no narrower type.
+            value = latex2sympy(part, is_real=not grader.should_treat_as_complex(part), **options)
+            return [value if value.free_symbols else _last_side(value)]  # 3 * 24 = 72 is working, and no equation.
+    return []
+
+
+def _equal_values(expected: Any, given: Any, *_: int) -> bool:
+    """Math-Verify's own rounds to six places, so that all small numbers are equal. It tries algebra after this."""
+    if isinstance(expected, sympy.MatrixBase | sympy.MatrixExpr):
+        same_shape = expected.shape == getattr(given, "shape", None)
+        return same_shape and all(map(_equal_values, sympy.Matrix(expected.doit()), sympy.Matrix(given.doit())))
+    if not isinstance(expected, sympy.Expr) or not isinstance(given, sympy.Expr):
+        return False
+    # The question may say "in percent", so that one side leaves the sign out.
+    bare = grader.get_pct_val(expected, expected), grader.get_pct_val(given, given)
+    return _equal_numbers(expected, given) or (bare != (expected, given) and _equal_numbers(*bare))
+
+
+def _equal_numbers(one: Any, other: Any) -> bool:
+    values = _exact(one), _exact(other)
+    if values[0] == values[1]:
+        return True
+    difference = values[0] - values[1]
+    if not (difference.is_number and difference.is_finite):
+        return bool(difference.free_symbols) and sympy.expand(difference) == 0
+    error = abs(difference.evalf(_WORKING_DIGITS, maxn=4 * _WORKING_DIGITS))
+    if not error.is_Number:
+        return False
+    # SymPy gives a zero that it cannot prove as a tiny number with no digit that it vouches for.
+    if error == 0 or not error.is_comparable:
+        return True
+    return bool(error <= max(_tolerance(one, other), _tolerance(other, one)))
+
+
+def _tolerance(written: Any, other: Any) -> Any:
+    """How far a decimal may lie from the other value."""
+    decimals = written.atoms(sympy.Float)
+    if len(decimals) != 1 or written.atoms(sympy.Add):
+        return 0
+    digits = Decimal(str(decimals.pop())).normalize()
+    count, size = len(digits.as_tuple().digits), abs(_exact(written).evalf(_WORKING_DIGITS))
+    if count > _FLOAT_DIGITS and digits != digits.to_integral():  # A program printed it, with its own rounding.
+        return size * sympy.Rational(1, 10**_FLOAT_DIGITS)
+    if count < _ROUNDED_DIGITS or other.has(sympy.Float) or _exact(other).is_Integer:
+        return 0
+    return size * _last_place(digits) / abs(sympy.Rational(str(digits))) / 2
+
+
+def _last_place(number: Decimal) -> Any:
+    return sympy.Integer(10) ** int(number.as_tuple().exponent)
+
+
+def _exact(value: Any) -> Any:
+    return value.xreplace({number: sympy.Rational(str(number)) for number in value.atoms(sympy.Float)}).doit()
+
+
+def _same_solutions(expected: Any, given: Any, *precision: int) -> bool:
+    """To Math-Verify, any two equations with no real solution are the same."""
+    if not isinstance(expected, sympy.Eq) or not isinstance(given, sympy.Eq):
+        return False
+    if expected.lhs.is_Symbol and given.lhs.is_Symbol and not expected.rhs.has(given.lhs):
+        return False  # Their right sides have been compared, and solving them can take seconds.
+    ratio = sympy.cancel(_exact(expected.lhs - expected.rhs) / _exact(given.lhs - given.rhs))
+    if ratio.is_number:
+        return bool(ratio.is_finite and ratio != 0)
+    return bool(sympy.solve(expected, expected.free_symbols)) and _solve_and_compare(expected, given, *precision)

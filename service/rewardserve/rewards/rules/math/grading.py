@@ -1,0 +1,128 @@
+"""An answer against a reference. The reference's form says how both are read."""
+
+import re
+from decimal import Decimal
+from functools import lru_cache
+from math import gcd
+
+from rewardserve.errors import BadReference
+from rewardserve.rewards.protocol import Score
+from rewardserve.rewards.rules.math import algebra, finding
+from rewardserve.rewards.rules.math.notation import tidy
+from rewardserve.rewards.rules.math.units import quantities, unit_ratios
+from rewardserve.rewards.rules.text_rule import Reference, verdict
+
+_LONGEST_LIST = 100
+_CHOICE = re.compile(r"\(?([A-J])\)?|\(([a-j])\)")
+_CHOSEN = re.compile(
+    r"(?i:option |choice )?(?:\(([A-Ja-j])\)|([A-J])(?=[.:)]|,? (?:because|since|which|is)\b| [-\d\\])|([A-Ja-j])$)"
+)
+_OTHER_CHOICE = re.compile(r"\b(?:or|maybe|perhaps|possibly) \(?([A-J])\b|(?<![\w(])\(?([A-J])[):]|^\W*and ([A-J])\b")
+_LABEL = re.compile(r"\A(?:\([A-J]\)|[A-J][:)]) (?=[-\d\\$(])")
+_WORDS = re.compile(r"[^\W\d_]{2,}(?:[ '-][^\W\d_]+)*")
+# Letters that are more likely multiplied than read: mgh, xy, abc.
+_PRODUCT = re.compile(r"[b-df-hj-np-tv-zB-DF-HJ-NP-TV-Z ]+|[abcxyz ]+")
+_EXPLANATION = re.compile(r"[,;:(] ?(?!.*\b(?:or|maybe|perhaps)\b)\w+ \w+ \w.*| (?:because|since) .*")
+_CLOCK = re.compile(r"([01]?\d|2[0-4])(?::([0-5]\d))? ?(?:([ap])\.? ?m\.?)?", re.IGNORECASE)
+# Dates, versions and ratios of three terms look like arithmetic.
+_NUMBER_SEQUENCE = re.compile(r"\d+(?: ?: ?\d+){2,}|\d+(?:\.\d+){2,}|\d{4}-\d\d-\d\d|\d\d?/\d\d?/\d{4}")
+_NEEDLESS_SPACE = re.compile(r"(?<!\d) | (?!\d)")
+
+
+def grade(reply: str, references: list[Reference]) -> Score:
+    shown = None
+    for reference in [reading for given in references for reading in _readings(given)]:
+        answers = list(dict.fromkeys(finding.final_answers(reply, in_words=_is_in_words(reference))))
+        shown = ", ".join(answers) or shown
+        if answers and _all_match(reference, list(map(tidy, answers))):
+            return verdict(shown, right=True)
+    return verdict(shown)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _readings(reference: Reference) -> list[str]:
+    """A worked solution states its answer, or ends in it. Anything else is the answer itself."""
+    if not isinstance(reference, str):
+        return [tidy(format(Decimal(repr(reference)), "f"))]
+    texts = [", ".join(finding.stated_answers(reference))]
+    if not texts[0]:
+        texts = [re.sub(r"\$\s*\n\s*\$", "$, $", reference)]
+        if finding.is_prose(reference):
+            texts.append(", ".join(finding.final_answers(reference)))
+    readings = [text for text in map(tidy, texts) if text.lower() != "nan" and re.search(r"[\w\\]", text)]
+    if not readings:
+        raise BadReference("its reference holds no answer that can be parsed")
+    return readings
+
+
+def _is_in_words(reference: str) -> bool:
+    return bool(_CHOICE.fullmatch(reference) or (_WORDS.fullmatch(reference) and not _PRODUCT.fullmatch(reference)))
+
+
+def _all_match(reference: str, answers: list[str]) -> bool:
+    """Several answers are right as several forms of the reference, or as its whole list. So guesses earn nothing."""
+    if all(_matches(reference, answer) for answer in answers):
+        return True
+    return 1 < len(answers) <= _LONGEST_LIST and not _is_in_words(reference) and _matches(reference, ", ".join(answers))
+
+
+def _matches(reference: str, answer: str) -> bool:
+    if _NEEDLESS_SPACE.sub("", reference) == _NEEDLESS_SPACE.sub("", answer):
+        return True
+    if choice := _CHOICE.fullmatch(reference):
+        return _choices(answer) == {(choice[1] or choice[2]).upper()}
+    if _is_in_words(reference):
+        return _letters(reference) == _letters(_EXPLANATION.sub("", answer))
+    reference, answer = _LABEL.sub("", reference), _LABEL.sub("", answer)
+    if _NUMBER_SEQUENCE.fullmatch(reference) or _NUMBER_SEQUENCE.fullmatch(answer):
+        return re.sub(r"\b0+| ", "", reference) == re.sub(r"\b0+| ", "", answer)
+    times = _time(reference), _time(answer)
+    if times[0] and times[1]:
+        return _same_time(times[0], times[1])
+    if not all(map(_may_be_ratio, filter(None, times))):
+        return False
+    return _same_quantity(reference, answer)
+
+
+def _same_quantity(reference: str, answer: str) -> bool:
+    expected, given = quantities(reference, answer)
+    if given.altered and not expected.altered:
+        return False
+    if any(algebra.equal(expected.value, given.value, ratio) for ratio in unit_ratios(expected, given)):
+        return True
+    # What was taken for a unit may be a variable.
+    return algebra.has_variable(expected.value) != algebra.has_variable(given.value) and algebra.equal(
+        reference, answer
+    )
+
+
+def _choices(answer: str) -> set[str]:
+    if not (first := _CHOSEN.match(answer)):
+        return set()
+    named = [first, *_OTHER_CHOICE.finditer(answer[first.end() :])]
+    return {letter.upper() for found in named for letter in found.groups() if letter}
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"\\cdot|^(?:an?|the) |[\s,.!'\"-]", "", text.casefold())
+
+
+def _time(text: str) -> re.Match[str] | None:
+    found = _CLOCK.fullmatch(text)
+    return found if found and (found[2] or found[3]) else None
+
+
+def _same_time(one: re.Match[str], other: re.Match[str]) -> bool:
+    def hour(time: re.Match[str]) -> int:
+        return int(time[1]) % 12 + 12 * "ap".index(time[3].lower()) if time[3] else int(time[1])
+
+    if (one[2] or "00") != (other[2] or "00"):
+        return False
+    if one[3] and other[3]:
+        return hour(one) == hour(other)
+    return hour(one) == hour(other) or int(one[1]) == int(other[1])
+
+
+def _may_be_ratio(time: re.Match[str]) -> bool:
+    """3:10 may stand for 3/10. 4:30 would be written 2:15."""
+    return not time[3] and not time[2].startswith("0") and gcd(int(time[1]), int(time[2])) == 1

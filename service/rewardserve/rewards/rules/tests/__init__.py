@@ -1,0 +1,30 @@
+"""The share of unit tests that the completion's code passes, in a sandbox."""
+
+from collections.abc import Mapping
+
+from rewardserve.data.sample import Sample, as_turns, valid_text
+from rewardserve.rewards.derived import Rule
+from rewardserve.rewards.protocol import Reward, Score
+from rewardserve.rewards.rules.tests.sandbox import Report, Sandbox, SandboxSettings
+from rewardserve.rewards.rules.text_rule import shown, verdict
+
+
+class Settings(SandboxSettings):
+    def build(self, name: str, model: object, parts: Mapping[str, Reward]) -> Reward:
+        sandbox = Sandbox(self)
+
+        async def check(sample: Sample) -> Score:
+            questions = [turn["content"] for turn in as_turns(sample.prompt, "user") if turn["role"] == "user"]
+            return _score(await sandbox.run(valid_text(sample.parts.answer), sample.reference, "".join(questions[-1:])))
+
+        return Rule(name, self, check, self.workers, sandbox.interpreter.versions)
+
+
+def _score(report: Report) -> Score:
+    if not report.code:
+        return verdict(None)
+    passed = [outcome == "passed" for outcome in report.outcomes]
+    # Tests that an empty solution passes count only beside one that it does not.
+    earned = any(passes and not free for passes, free in zip(passed, report.free, strict=True))
+    flag = next((outcome for outcome in report.outcomes if outcome in ("timeout", "crash")), None)
+    return Score(sum(passed) / len(passed) if earned else 0, detail={"passed": passed} | shown(report.code), flag=flag)
