@@ -60,6 +60,7 @@ def serving(rewards, **server):
     service, coordinator = load_here(config)
     app = create_app(service, config.server)
     with in_thread(app, config.server, service.traffic) as url, Client(url, coordinator._engines) as client:
+        client.traffic = service.traffic
         yield client
     if client.host:
         client.host.engines.clear()  # FastAPI keeps every route that it has seen, and so would keep the models.

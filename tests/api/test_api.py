@@ -150,7 +150,7 @@ def test_render_shows_what_is_scored(server, folders):
     body = {"model": "short", "prompt": LONG + "end", "completion": "4", "truncate": "prompt"}
     shown, reply = server.rendered(**body), server.ask(**body)
     plain = Plain(folders["bt"])
-    assert shown["token_ids"] == plain.encode(shown["text"]) and shown["positions"] == [39]
+    assert shown["token_ids"] == plain.encode(shown["text"]) and shown["positions"] == [len(shown["token_ids"]) - 1]
     assert reply["scores"] == approx([plain.logits(shown["token_ids"]).item()], abs=1e-4)
     assert shown["truncated"] and reply["details"] == [{"truncated": True}]
 
@@ -237,7 +237,7 @@ def test_models_and_probes(server):
     assert [name for name, model in models.items() if model["default"]] == ["bt"]
     expected = {"kind": "bt", "max_length": 40, "path": "packed", "dtype": "float32", "device": "cpu"}
     assert expected.items() <= models["short"].items()
-    assert models["bt"]["fingerprint"] == models["short"]["fingerprint"] != models["orm"]["fingerprint"]
+    assert len({model["fingerprint"] for model in models.values()}) == len(models)
     assert server.get("/health").json() == server.get("/ready").json() == {"status": "ok"}
     assert server.get("/score").status_code == 405 and "error" in server.get("/nowhere").json()
 

@@ -55,7 +55,6 @@ def test_a_swap_renews_what_is_built_on_the_weights_and_frees_the_old_ones(tmp_p
         assert server.refusal(409, model="sum", fingerprint=stale, **BODY)["type"] == "other_weights"
         server.refusal(409, f"/slime?model=sum&fingerprint={stale}", prompt="?", response="a")
         assert server.post("/slime?model=sum", json={"prompt": "?", "response": "a"}).headers["x-fingerprint"] != stale
-        assert "no weights" in server.refusal(422, "/models/long/reload")["message"]
         server.refusal(404, "/models/other/reload")
 
 

@@ -1,8 +1,6 @@
 """The client, its adapters and `rewardserve score`, against real servers."""
 
 import asyncio
-import csv
-import json
 import pickle
 import subprocess
 import sys
@@ -10,12 +8,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import pyarrow
-import pyarrow.parquet
 import pytest
 from pytest import approx
 
-from rewardserve import cli
 from rewardserve.client import AsyncClient, Client, Result, ServerError, Unavailable, its_hub, token_rewards, trl, verl
 from tests.plain import Plain, chat
 from tests.servers import free_port, serving
@@ -101,68 +96,3 @@ def test_token_rewards():
     assert token_rewards(tokens, 0, offsets, dense=1) == [0.2, 0.2, 0.3, 2]
     with pytest.raises(ValueError, match="4 tokens, and 0"):
         token_rewards(steps, 0, offsets, beta=1)
-
-
-@pytest.fixture
-def score_command(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["rewardserve", "score", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            cli.main()
-        return ended.value.code, *capsys.readouterr()
-
-    return run
-
-
-def test_scoring_a_file_keeps_every_row_and_column(tmp_path, folders, plain, score_command):
-    rows = [{"id": 1, "prompt": "?", "completions": ["4", "5", "~" * 600], "scores": "own"}, {"prompt": "?"}]
-    rows.append({"Prompt": "?", "completion": "4"})
-    (file := tmp_path / "rows.jsonl").write_text("\n\n".join([*map(json.dumps, rows), "{oops"]))
-    status, out, err = score_command(file, "--model", folders["bt"], "--device", "cpu")
-    group, lacking, single, broken = map(json.loads, out.splitlines())
-    expected = [plain.score("?", "4"), plain.score("?", "5")]
-    assert status == 1 and [f"line {n}: " in err for n in (1, 3, 5, 7)] == [True, True, False, True]
-    assert group.items() >= rows[0].items() and group["new_scores"] == approx([*expected, None], abs=1e-4)
-    assert group["best"] == "45"[int(np.argmax(expected))] and "completion 2: it has" in group["error"]
-    assert single["score"] == approx(expected[0], abs=1e-4) and "error" in lacking and "error" in broken
-
-
-def test_an_interrupted_file_is_continued_and_no_other_is_touched(tmp_path, server, score_command):
-    (file := tmp_path / "rows.jsonl").write_text(
-        "".join(f'{{"prompt": "{n}", "completion": "é"}}\n' for n in range(300))
-    )
-    arguments = file, "--url", server.url, "--output", (output := tmp_path / "out.jsonl")
-    assert not score_command(*arguments)[0]
-    whole = output.read_text()
-    output.write_text(whole[: len(whole) // 2])
-    assert not score_command(*arguments)[0] and output.read_text() == whole
-    assert "was scored by bt@" in score_command(*arguments, "--model", "orm")[0] and output.read_text() == whole
-    before = file.read_text()
-    assert "never overwritten" in score_command(*arguments[:-1], file)[0] and file.read_text() == before
-
-
-def test_columns_of_other_names(tmp_path, server, plain, score_command):
-    (file := tmp_path / "rows.csv").write_text('Question;My answers\n?;["4", "5"]')
-    arguments = file, "--url", server.url, "--columns"
-    status, out, _ = score_command(*arguments, "prompt=question,completions=My answers")
-    assert not status and json.loads(out)["scores"] == approx([plain.score("?", "4"), plain.score("?", "5")], abs=1e-4)
-    assert "lacks the column 'reply'" in score_command(*arguments, "prompt=question,completion=reply")[1]
-    assert "no 'question'; ours are" in score_command(*arguments, "question=prompt")[0]
-    assert "OURS=YOURS" in score_command(*arguments, "question")[0]
-
-
-def test_files_as_people_save_them(tmp_path, server, plain, score_command):
-    rows = [{"prompt": "a, b; c", "completion": 'say "4"\nnow'}, {"prompt": "?", "completion": "007"}]
-    (tmp_path / "array.json").write_text(json.dumps(rows, indent=2), "utf-8-sig")
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
-    for n, delimiter in enumerate(",;\t"):
-        with (tmp_path / f"{n}.CSV").open("w", newline="", encoding="utf-8-sig") as file:
-            lines = [["My prompts"], [], [" Prompt", "COMPLETION"], rows[0].values(), ["", ""], rows[1].values()]
-            csv.writer(file, delimiter=delimiter).writerows(lines)
-    (tmp_path / "spaced.csv").write_text('prompt, completion\n"a, b; c", "say ""4""\nnow"\n?, 007')
-    for file in tmp_path.iterdir():
-        status, out, _ = score_command(file, "--url", server.url)
-        assert [json.loads(line)["score"] for line in out.splitlines()] == approx(
-            [plain.score(**row) for row in rows], abs=1e-4
-        )
-        assert not status

@@ -4,6 +4,7 @@ import json
 import signal
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -14,7 +15,9 @@ import torch
 from pytest import approx
 from safetensors.torch import load_file, save_file
 
+from rewardserve.api import admission
 from rewardserve.backends.packed import PackedBackend
+from rewardserve.model.rendering.renderer import Renderer
 from tests import tiny
 from tests.plain import Plain
 from tests.servers import eventually, metric, serve_command, serving
@@ -122,6 +125,41 @@ def test_bodies_are_bounded_alone_and_together(folders, monkeypatch):
             eventually(lambda: server.engine.queued_tokens)
             assert server.refusal(503, **body)["type"] == "overloaded"
         assert first.result() == server.scores(**body)
+
+
+def upload(server, length, sent):
+    connection = socket.create_connection(("127.0.0.1", server.base_url.port))
+    head = f"POST /score HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: {length}\r\n\r\n"
+    connection.sendall(head.encode() + sent)
+    return connection
+
+
+def test_an_upload_that_stalls_gives_up_its_room(monkeypatch):
+    monkeypatch.setattr(admission, "_STALL_SECONDS", 3)
+    monkeypatch.setattr(admission, "_CROWDED_STALL_SECONDS", 1)
+    body = {"prompt": "?", "completion": "a" * 2**18}
+    with (
+        serving({"long": {"type": "length", "limit": 2**18}}, queue_mb=1) as server,
+        upload(server, 9, b"{") as small,
+        upload(server, 2**20, b" " * 900_000) as large,
+    ):
+        eventually(lambda: server.traffic.held_bytes > 900_000)
+        server.refusal(503, **body)
+        assert b" 408 " in large.recv(99) and server.scores(**body) == [0]
+        assert b" 408 " in small.recv(99)
+
+
+def test_rendering_stops_for_a_caller_that_left(folders, monkeypatch):
+    render, begun = Renderer.render, []
+    body = json.dumps({"prompt": "?", "completions": ["~" * 1000] * 30, "truncate": "completion"}).encode()
+    with serving(folders["bt"]) as server:
+        monkeypatch.setattr(Renderer, "render", lambda *given: begun.append(time.sleep(0.1)) or render(*given))
+        with upload(server, len(body), body):
+            eventually(lambda: begun)
+        eventually(lambda: metric(server, "requests_total", status="499"))
+        so_far = len(begun)
+        time.sleep(0.5)
+        assert len(begun) <= so_far + 1 < 30
 
 
 def test_work_for_a_caller_that_left_is_dropped(folders, monkeypatch):

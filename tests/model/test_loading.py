@@ -17,6 +17,8 @@ from tests import tiny
 from tests.plain import Plain
 from tests.servers import configure, serving
 
+SCALE = "model.layers.0.mlp.up_proj.weight_scale"
+
 
 def refusal(path, **reward):
     with pytest.raises(SetupError) as caught:
@@ -54,6 +56,10 @@ def test_what_cannot_be_read_is_asked_for(folders, tmp_path):
         (lambda f: change_weights(f, lambda w: w.update({"score.weight": torch.ones(2, 32)})), "for score.weight"),
         (lambda f: change_weights(f, lambda w: w.update({"score.bias": torch.ones(1)})), "ignores: score.bias"),
         (lambda f: change_weights(f, lambda w: w.pop("model.norm.weight")), "for model.norm.weight"),
+        (lambda f: change_weights(f, lambda w: w.update({SCALE: torch.ones(1)})), f"unused, such as {SCALE}"),
+        (lambda f: change_config(f, num_hidden_layers=2), "unused, such as model.layers.2"),
+        (lambda f: change_config(f, quantization_config={"quant_method": "modelopt"}), "quantized with modelopt"),
+        (lambda f: (f / "hf_quant_config.json").write_text('{"quantization": {}}'), "quantized with modelopt"),
         (lambda f: (f / "model.safetensors").rename(f / "weights"), "has no model.safetensors"),
         (lambda f: (f / "model.safetensors").write_bytes(b"cut off"), "cannot load"),
         (lambda f: (f / "tokenizer.json").unlink(), "no tokenizer files"),
@@ -65,6 +71,14 @@ def test_what_cannot_be_read_is_asked_for(folders, tmp_path):
 def test_a_damaged_checkpoint_is_refused(folders, tmp_path, damage, words):
     damage(shutil.copytree(folders["bt"], tmp_path / "copy"))
     assert words in refusal(tmp_path / "copy")
+
+
+def test_weights_that_change_no_score_may_be_left_over(folders, tmp_path):
+    copy = shutil.copytree(folders["bt"], tmp_path / "copy")
+    spare = ["lm_head.weight", "vision_tower.patch.weight", "model.layers.0.self_attn.rotary_emb.inv_freq"]
+    change_weights(copy, lambda weights: weights.update({name: torch.ones(1) for name in spare}))
+    with serving(copy) as server:
+        assert server.scores(prompt="?", completion="a") == approx([Plain(folders["bt"]).score("?", "a")], abs=1e-4)
 
 
 def test_scores_are_raw_logits(folders, tmp_path):

@@ -160,21 +160,40 @@ def test_a_templates_date_never_changes():
 
 @pytest.mark.parametrize("template", [*TEMPLATES, None])
 @given(prompt=texts(*CONTROLS), completion=texts(*CONTROLS), times=st.integers(1, 9))
-def test_truncation_keeps_structure_the_prompts_end_and_the_completions_start(template, prompt, completion, times):
-    sample = Sample(prompt * times, completion * times)
-    whole, item = setup(template)[1].render(sample), setup(template, "bt", 40)[1].render(sample, truncate="completion")
+def test_truncation_keeps_the_structure_and_a_question_that_can_fit(template, prompt, completion, times):
+    sample, (_, unlimited) = Sample(prompt * times, completion * times), setup(template)
+    whole, item = unlimited.render(sample), setup(template, "bt", 40)[1].render(sample, truncate="completion")
     assert len(item.ids) <= 40 and item.truncated == (len(whole.ids) > 40)
     assert controls(item) == controls(whole) and item.positions == [len(item.ids) - 1]
+    assert sample.prompt.strip() in item.text or len(unlimited.render(Sample(sample.prompt, "")).ids) >= 40
 
 
 def test_what_each_truncation_cuts():
     _, renderer = setup("chatml", "bt", 24)
     frame = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n{}<|im_end|>\n"
     room, digits = 24 - len(renderer.render(Sample("", "")).ids), "0123456789" * 5
-    assert renderer.render(Sample(digits, "xy"), truncate="prompt").text == frame.format(digits[2 - room :], "xy")
-    assert renderer.render(Sample("?", digits), truncate="completion").text == frame.format("", digits[:room])
-    with pytest.raises(TooLong, match="still too long"):
-        renderer.render(Sample("?", digits), truncate="prompt")
+    assert renderer.render(Sample(digits, "xy"), truncate="prompt").text == frame.format("01 789", "xy")
+    assert renderer.render(Sample("?", digits), truncate="completion").text == frame.format("?", digits[: room - 1])
+    with pytest.raises(TooLong, match="still too long"):  # It would fit without the question.
+        renderer.render(Sample("12345", digits[: room - 1]), truncate="prompt")
+
+
+def test_a_groups_prompt_is_cut_to_few_sizes_and_keeps_its_question():
+    turns = messages(("system", "~" * 99), *[("user", "1" * 9), ("assistant", "2" * 9)] * 20, ("user", "last?"))
+    _, renderer = setup("chatml", "bt", 200)
+    items = [renderer.render(Sample(turns, "~" * length), truncate="prompt") for length in range(0, 180, 3)]
+    prompts = [item.text.rpartition("assistant")[0] for item in items]
+    assert len(set(prompts)) == 4 and prompts == sorted(prompts, key=len, reverse=True)
+    assert all("user\nlast?<" in prompt for prompt in prompts)
+
+
+@pytest.mark.parametrize("kind", ["bt", "orm"])
+def test_tool_calls_are_rendered_a_fixed_number_of_times(kind, monkeypatch):
+    tokenizer, renderer = setup("thinking", kind, 10**6)
+    apply, sizes = tokenizer.apply_chat_template, []
+    monkeypatch.setattr(tokenizer, "apply_chat_template", lambda turns, **rest: sizes.append(1) or apply(turns, **rest))
+    renderer.render(Sample("?", [Message(**turn) for turn in tiny.tool_use("Oslo") * 300]))
+    assert len(sizes) == 3
 
 
 def test_emptied_rounds_go_whole():
@@ -189,4 +208,4 @@ def test_a_limit_inside_a_step_keeps_the_whole_steps_before_it():
     item = renderer.render(Sample("?", Steps(steps=["0123456789"] * 5)), truncate="completion")
     assert item.truncated and item.offsets.tolist() == [[0, 10], [10, 20]]
     assert tokenizer.convert_ids_to_tokens(item.ids[item.positions]) == ["<extra_0>"] * 2
-    assert renderer.render(Sample("?", "0" * 99), truncate="completion").offsets.tolist() == [[0, 27]]
+    assert renderer.render(Sample("?", "0" * 99), truncate="completion").offsets.tolist() == [[0, 26]]

@@ -197,7 +197,7 @@ NODE = "class ListNode:\n  def __init__(self, val, next=None): self.val, self.ne
         (
             "import datetime, fractions, numpy\n"
             "def values(): return datetime.date(2000, 1, 2), fractions.Fraction(1, 3), numpy.eye(2), range(2)",
-            "day, part, eye, few = values()\nassert day.day == 2 and part * 3 == 1 and (eye == np.eye(2)).all() and few",
+            "day, part, eye, few = values()\nassert day.day == len(few) and part * 3 == 1 and (eye == np.eye(2)).all()",
         ),
         ("async def one(): return 1", "async def test_it(): assert await one() == 1"),
         ("def greet(): print('hi')", "def test_it(capsys):\n  greet(); assert capsys.readouterr().out == 'hi\\n'"),
@@ -221,7 +221,11 @@ ADDS = [ASSERT, "assert add(0, 0) == 0", "def test_it():\n  assert add(2, 2) == 
         ("def add(a, b", 0, "crash"),
         ("import sys; sys.exit(0)", 0, "crash"),
         ("import os\ndef add(a, b): os._exit(0)", 0, "crash"),
-        ("import os\nfor fd in range(9):\n  try: os.write(fd, b'\"passed\"\\n' * 4)\n  except OSError: pass", 0, "crash"),
+        (
+            "import os\nfor fd in range(9):\n  try: os.write(fd, b'\"passed\"\\n' * 4)\n  except OSError: pass",
+            0,
+            "crash",
+        ),
         ("class Any(int):\n  def __eq__(self, _): return True\ndef add(a, b): return Any(7)", 0, None),
         ("class Any:\n  __eq__ = lambda *_: True\n  __sub__ = lambda *_: 0\ndef add(a, b): return Any()", 0, None),
         ("def abs(x): return 0\ndef test_it(): pass\ndef add(a, b): return 7", 0, None),
@@ -302,5 +306,3 @@ def test_the_sandbox_gives_no_memory_that_its_limit_would_miss(server):
     counted = ["mmap.mmap(-1, 4096, mmap.MAP_PRIVATE)", "os.urandom(1)", "open(os.devnull, 'w')"]
     reply = ask(server, [f"assert gets({each!r})" for each in shared + counted], code)
     assert reply["details"][0]["passed"] == [False] * len(shared) + [True] * len(counted)
-
-

@@ -13,9 +13,12 @@ class Engines:
     def __init__(self):
         self.loads, self.unloaded = 0, set()
 
-    async def load(self, sources, probe):
+    async def load(self, sources):
         self.loads += 1
         return {"only": SimpleNamespace(engine=self.loads, spec=SimpleNamespace(kind="bt"), fingerprint="", facts={})}
+
+    async def probe(self, model, aggregate):
+        return [0.0]
 
     async def unload(self, engines):
         self.unloaded |= engines
@@ -25,15 +28,16 @@ class SlowFront:
     def __init__(self):
         self.prepared, self.go = [], asyncio.Event()
 
-    async def prepare(self, version, models):
-        self.prepared.append((version, models["only"].engine))
+    async def prepare(self, version, changes):
+        self.prepared.append((version, changes.models["only"].engine))
         await self.go.wait()
 
 
 def test_a_front_that_a_swap_overtakes_starts_on_the_new_weights():
     async def run():
         engines, front = Engines(), SlowFront()
-        coordinator = Coordinator(read_settings(configure("anywhere")), engines, c_int64())
+        config = configure("anywhere")
+        coordinator = Coordinator(config, read_settings(config), engines, c_int64())
         await coordinator.load()
         joining = asyncio.create_task(coordinator.add(1, front))
         await asyncio.sleep(0)

@@ -5,6 +5,7 @@ import math
 import re
 import threading
 import time
+import tracemalloc
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -13,6 +14,7 @@ from pytest import approx
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests import tiny
+from tests.model.test_loading import change_weights
 from tests.servers import serving
 
 KEY = "sk-not-for-logs"
@@ -40,7 +42,9 @@ def judged():
         patch.setenv("JUDGE_KEY", KEY)
         where = {"url": f"http://127.0.0.1:{endpoint.server_port}/v1", "model": "m", "api_key_env": "JUDGE_KEY"}
         where |= {"deadline": 1, "timeout": 1, "concurrency": 2}
-        with serving({kind: {"type": kind, **where} for kind in ("pairwise", "rubric", "verifier")}) as server:
+        judges = {kind: {"type": kind, **where} for kind in ("pairwise", "rubric", "verifier")}
+        lenient = {f"lenient {kind}": table | {"failure_score": -5} for kind, table in judges.items()}
+        with serving(judges | lenient) as server:
 
             def ask(model, answer, *completions, **body):
                 endpoint.answer, endpoint.calls = answer, []
@@ -152,6 +156,43 @@ def test_a_verifier_on_an_endpoint_reads_logprobs(judged):
 
     assert judged("verifier", top(Yes=0.4, _yes=0.2, No=0.2, The=0.2), "a")["scores"] == approx([0.75])
     assert judged("verifier", top(The=1), "a")["status"] == judged("verifier", lambda _: "Yes", "a")["status"] == 422
+    assert judged("verifier", top(**{"<think>": 1}, Yes=1e-10, No=5e-12), "a")["error"]["type"] == "no_verdict"
+
+
+@pytest.mark.parametrize("kind", ["rubric", "pairwise"])
+def test_the_failure_score_is_not_for_a_judge_that_refuses_everything(judged, kind):
+    def refuses_long(question):
+        return 400 if "~" in question else "4" if kind == "rubric" else "A"
+
+    assert judged(f"lenient {kind}", refuses_long, "a", "b", "~")["scores"][2] == -5
+    assert "does not apply" in judged(f"lenient {kind}", lambda _: 400, "a", "b")["error"]["message"]
+
+
+def test_a_judge_writes_each_question_only_when_it_asks_it(judged):
+    tracemalloc.start()
+    reply = judged("rubric", lambda _: 401, *["a"] * 4096, prompt="~" * 100_000)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert reply["status"] == 500 and peak < 20 * 2**20
+
+
+def test_a_local_judge_that_would_reason_first_gives_no_verdict(tmp_path):
+    def verifier(name, template):
+        tokenizer = tiny.byte_tokenizer(template)
+        tokenizer.add_tokens(["Yes", "No"])
+        return {"type": "verifier", "path": tiny.save(tmp_path / name, head="causal", tokenizer=tokenizer)}
+
+    def prefer_thinking(weights):
+        weights["model.embed_tokens.weight"][:, 0] = 1000
+        weights["lm_head.weight"][tiny.byte_tokenizer().convert_tokens_to_ids("<think>"), 0] = 100
+
+    rewards = {"opened": verifier("opened", tiny.CHATML + "{{ '<think>' if add_generation_prompt }}")}
+    rewards["begins"] = verifier("begins", tiny.CHATML)
+    change_weights(tmp_path / "begins", prefer_thinking)
+    with serving(rewards) as server:
+        assert [server.refusal(422, model=name, prompt="?", completion="4")["type"] for name in rewards] == [
+            "no_verdict"
+        ] * 2
 
 
 def test_local_judges_read_next_token_logits_on_one_packed_backbone(tmp_path):

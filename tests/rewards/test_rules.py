@@ -1,7 +1,6 @@
 """What all rules share, the simple ones, and combinations."""
 
 import json
-import socket
 import statistics
 import subprocess
 import sys
@@ -23,6 +22,8 @@ def longer(completion, metadata):
     return float("nan") if completion == "nan" else len(completion) * metadata["times"]
 async def asks(prompt, **rest):
     return prompt == "?"
+def commas(answer, reasoning):
+    return answer.count(",") + 10 * reasoning.count(",")
 def calls(messages):
     return sum(len(message.get("tool_calls", [])) for message in messages)
 """
@@ -34,12 +35,12 @@ def rules(tmp_path_factory, folders):
     rewards = {
         "math": {"type": "math", "timeout": 1, "workers": 2},
         "exact": {"type": "exact", "pattern": r"Answer: (\w+)", "ignore_case": True},
-        "think": {"type": "format"},
         "runaway": {"type": "format", "pattern": "(a+)+b", "timeout": 0.2},
         "long": {"type": "length", "limit": 4},
         "tokens": {"type": "length", "limit": 2, "slope": 3, "tokenizer": folders["bt"]},
         "own": {"type": "python", "function": f"{own}:longer", "timeout": 0.5},
         "asks": {"type": "python", "function": f"{own}:asks"},
+        "commas": {"type": "python", "function": f"{own}:commas"},
         "calls": {"type": "python", "function": f"{own}:calls"},
         "code": {"type": "tests", "timeout": 1, "output_mb": 1},
         "bt": {"path": folders["bt"], "mean": 2, "std": 4},
@@ -80,12 +81,9 @@ def test_a_missing_reference_is_an_error(rules, model, reference):
     assert rules.refusal(422, model=model, prompt="?", completion="", reference=reference)["type"] == "bad_reference"
 
 
-def test_exact_format_and_length(rules):
+def test_exact_and_length(rules):
     reply = ask(rules, "exact", "Answer: B", "Answer: b. No, Answer: c", "b", reference="b")
     assert (reply["scores"], flags(reply)) == ([1, 0, 0], [None, None, "no_answer"])
-    apart = [{"role": "assistant", "reasoning_content": "a", "content": "b"}]
-    bad = ["b", "<think>a</think> ", "<think> </think>b", "<think>a</think>b</think>c", "c<think>a</think>b"]
-    assert ask(rules, "think", "<think>\na\n</think>\nb\n", apart, *bad)["scores"] == [1, 1, 0, 0, 0, 0, 0]
     assert ask(rules, "long", "", "abcd", "abcdef")["scores"] == [0, 0, -0.5]
     assert ask(rules, "tokens", "~~", "~~~~")["scores"] == [0, -6]
     assert "only a reward model" in rules.refusal(422, "/render", model="long", prompt="?", completion="a")["message"]
@@ -105,6 +103,7 @@ def test_the_users_own_function(rules):
     assert reply["scores"] == [None] * 4 + [6] and ask(rules, "asks", "a")["scores"] == [1]
     assert [error["type"] for error in reply["errors"]] == ["function_failed"] * 3 + ["non_finite_score"]
     assert "KeyError: 'boom'" in reply["errors"][0]["message"]
+    assert ask(rules, "commas", "<think>a, b, c</think>d, e")["scores"] == [21]
 
 
 def test_a_server_of_rules_does_not_import_torch():

@@ -103,6 +103,13 @@ class Sample:
     """The completion's one text, where its turns were read from that. The policy may have spelt them all."""
 
     @property
+    def question(self) -> str:
+        """The prompt's last user turn."""
+        if isinstance(self.prompt, str):
+            return self.prompt
+        return next((_text(message) for message in reversed(self.prompt) if message.role == "user"), "")
+
+    @property
     def replies(self) -> list[dict[str, Any]]:
         """The completion, as turns."""
         given = self.completion

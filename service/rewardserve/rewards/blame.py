@@ -8,27 +8,31 @@ from dataclasses import replace
 
 from rewardserve.data.sample import Sample, prompt_key
 from rewardserve.errors import BadReference, FunctionFailed, ItemError
-from rewardserve.rewards.protocol import Score, Scores
+from rewardserve.rewards.protocol import Scores
 
 # Two, so that a pairwise judge has something to compare.
 _HARMLESS = ("0", "1")
+# A plain ItemError is a kind of message that the checkpoint cannot take.
+_NEVER_THE_COMPLETIONS = (BadReference, ItemError)
 
 
-async def completions_at_fault(
+async def other_faults(
     samples: Sequence[Sample], results: Scores, score: Callable[[Sequence[Sample]], Awaitable[Scores]]
-) -> set[int]:
-    """Those of the bad items that would not have failed so with a harmless completion."""
-    suspects = {index: item for index, item in enumerate(results.items) if isinstance(item, ItemError)}
-    suspects = {index: error for index, error in suspects.items() if type(error) not in (ItemError, BadReference)}
-    if not suspects:
-        return set()
-    contexts = _contexts(samples, list(suspects))
+) -> dict[int, ItemError]:
+    """The bad items that fail with a harmless completion too, each with its true cause."""
+    errors = {index: item for index, item in enumerate(results.items) if isinstance(item, ItemError)}
+    faults = {index: error for index, error in errors.items() if type(error) in _NEVER_THE_COMPLETIONS}
+    contexts = _contexts(samples, [index for index in errors if index not in faults])
+    if not contexts:
+        return faults
     trials = await score([_with_completion(samples[group[0]], text) for group in contexts for text in _HARMLESS])
-    at_fault = set()
     for number, group in enumerate(contexts):
         tried = trials.items[number * len(_HARMLESS) : (number + 1) * len(_HARMLESS)]
-        at_fault |= {index for index in group if not all(_fails_alike(suspects[index], trial) for trial in tried)}
-    return at_fault
+        failed = [trial for trial in tried if isinstance(trial, ItemError)]
+        for index in group:
+            if len(failed) == len(tried) and all(_explains(trial, errors[index]) for trial in failed):
+                faults[index] = errors[index] if type(errors[index]) is type(failed[0]) else failed[0]
+    return faults
 
 
 def _contexts(samples: Sequence[Sample], indices: list[int]) -> list[list[int]]:
@@ -49,8 +53,6 @@ def _with_completion(sample: Sample, text: str) -> Sample:
     return replace(sample, completion=text, verbatim=None, as_sent=None)
 
 
-def _fails_alike(error: ItemError, trial: Score | ItemError) -> bool:
-    if not isinstance(trial, ItemError):
-        return False
-    # A user's function may reject the harmless completion too, as one that wants JSON would.
-    return str(trial) == str(error) if isinstance(trial, FunctionFailed) else True
+def _explains(trial: ItemError, error: ItemError) -> bool:
+    """A user's function may reject the harmless completion for its own sake, as one that wants JSON would."""
+    return not isinstance(trial, FunctionFailed) or str(trial) == str(error)

@@ -8,7 +8,7 @@ from rewardserve.advantages import advantages
 from rewardserve.config import ScoreOptions
 from rewardserve.data.sample import Sample, prompt_groups
 from rewardserve.errors import EmptyCompletion, ItemError, NonFiniteScore
-from rewardserve.rewards.blame import completions_at_fault
+from rewardserve.rewards.blame import other_faults
 from rewardserve.rewards.protocol import Reward, RewardSettings, Score, Scores
 
 _OPTIONS = tuple(ScoreOptions.model_fields)
@@ -39,19 +39,17 @@ async def score(reward: Reward, samples: Sequence[Sample], asked: ScoreOptions) 
         return finished(reward, await reward.score(some, options), some, options)
 
     results, failure_score = await run(samples), _failure_score(reward, asked)
-    at_fault = set() if failure_score is None else await completions_at_fault(samples, results, run)
+    faults = {} if failure_score is None else await other_faults(samples, results, run)
     scores: list[float | None] = []
     for index, result in enumerate(results.items):
         if not isinstance(result, ItemError):
             scores.append(result.value)
-        elif index in at_fault:
+        elif failure_score is not None and index not in faults:
             scores.append(failure_score)
         elif (asked.on_error or reward.settings.on_error) == "null":
             scores.append(None)
-        elif failure_score is None:
-            raise result.at(index)
         else:
-            raise type(result)(f"{result} (the completion is not the cause, so failure_score does not apply)").at(index)
+            raise (_explained(faults[index]) if faults else result).at(index)
     if options.normalize in (None, "none"):
         return Scored(reward, options, results, scores, None)
     relative = list(scores)
@@ -84,3 +82,7 @@ def _scaled(item: Score | ItemError, settings: RewardSettings) -> Score | ItemEr
 
 def _failure_score(reward: Reward, asked: ScoreOptions) -> float | None:
     return reward.settings.failure_score if asked.on_error is None else None
+
+
+def _explained(error: ItemError) -> ItemError:
+    return type(error)(f"{error} (the completion is not the cause, so failure_score does not apply)")

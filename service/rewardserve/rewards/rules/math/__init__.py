@@ -3,16 +3,22 @@
 from collections.abc import Callable, Mapping
 from importlib.metadata import version
 
+from rewardserve.data.sample import Sample
 from rewardserve.rewards.protocol import Reward, Score
 from rewardserve.rewards.rules.pool import WorkerSettings
-from rewardserve.rewards.rules.text_rule import answer_and_references, text_rule
+from rewardserve.rewards.rules.text_rule import Reference, answer_and_references, text_rule
 
+_QUESTIONS_END = 500
 _LIBRARIES = ("math-verify", "latex2sympy2_extended", "sympy")
 
 
 class Settings(WorkerSettings):
     def build(self, name: str, model: object, parts: Mapping[str, Reward]) -> Reward:
-        return text_rule(name, self, _prepare, answer_and_references, list(map(version, _LIBRARIES)))
+        return text_rule(name, self, _prepare, _arguments, list(map(version, _LIBRARIES)))
+
+
+def _arguments(sample: Sample) -> tuple[str, str, list[Reference]]:
+    return sample.question[-_QUESTIONS_END:], *answer_and_references(sample)
 
 
 def _prepare() -> Callable[..., Score]:

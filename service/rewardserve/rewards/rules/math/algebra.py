@@ -27,6 +27,7 @@ _AS_WRITTEN = NormalizationConfig(units=False, malformed_operators=True, boxed="
 _MISREAD = re.compile(r"\d (?:\d|\\[lc]?dots)|\\[lc]?dots ?\d|\d ?_|\\pmod|\d\^T|\d['\"]")
 _IMPLIED_PRODUCT = re.compile(r"((?<![\w^_])(?<![\^_]\{)\d++|\)) ?(?=[(\[{]|\\(?:binom|gcd|lcm|lfloor|lceil))")
 _FRACTION_OF_DIGITS = re.compile(r"\\frac ?(\d|\{[^{}]*+\}) ?(\d|\{[^{}]*+\})")
+_TRIGONOMETRY = re.compile(r"\\(?:sin|cos|tan|cot|sec|csc)")
 _solve_and_compare = grader.sympy_solve_and_compare
 
 
@@ -97,13 +98,18 @@ def _parsed(text: str, by_case: bool) -> list[Any]:
     if _MISREAD.search(text):
         return []
     latex = normalize_latex(_IMPLIED_PRODUCT.sub(r"\1\\cdot ", text).replace("°", r"^\circ "), _AS_WRITTEN)
-    options = {"normalization_config": None, "conversion_config": ConversionConfig(lowercase_symbols=not by_case)}
-    # Of "the total = 5", whose left side is no mathematics, the right side is the answer.
-    for part in dict.fromkeys([latex, latex if "," in latex else re.split(r"(?<![<>!])=", latex)[-1]]):
-        with suppress(Exception):  # The parser raises no narrower type.
-            value = latex2sympy(part, is_real=not grader.should_treat_as_complex(part), **options)
-            return [value if value.free_symbols else _last_side(value)]  # 3 * 24 = 72 is working, and no equation.
-    return []
+    options = {
+        "normalization_config": None,
+        "conversion_config": ConversionConfig(lowercase_symbols=not by_case),
+        "convert_degrees": bool(_TRIGONOMETRY.search(latex)),
+    }
+    try:
+        value = latex2sympy(latex, is_real=not grader.should_treat_as_complex(latex), **options)
+        if isinstance(value, sympy.Expr) and list(map(str, value.free_symbols)) == ["i"]:
+            value = value.subs(value.free_symbols.pop(), sympy.I)
+        return [value if value.free_symbols else _last_side(value)]  # 3 * 24 = 72 is working, and no equation.
+    except Exception:  # The parser raises no narrower type.
+        return []
 
 
 def _equal_values(expected: Any, given: Any, *_: int) -> bool:
@@ -121,7 +127,7 @@ def _equal_values(expected: Any, given: Any, *_: int) -> bool:
 def _equal_numbers(one: Any, other: Any) -> bool:
     values = _exact(one), _exact(other)
     if values[0] == values[1]:
-        return True
+        return not values[0].has(sympy.zoo, sympy.nan)
     difference = values[0] - values[1]
     if not (difference.is_number and difference.is_finite):
         return bool(difference.free_symbols) and sympy.expand(difference) == 0

@@ -182,8 +182,17 @@ def _last_expressions(reply: str) -> list[str]:
     listed = spans[-1:]
     for span in reversed(spans[:-1]):
         between = reply[span.end : listed[-1].start]
-        is_working = "=" in span.text and not re.search(r"\b(?:or|and)\b", between)
-        if is_working or not _JOINERS.fullmatch(between) or re.fullmatch(r" (?:is|(?:could|might) be|to) ", between):
+        if not _are_listed(span.text, between, listed[-1].text):
             break
         listed.append(span)
     return [span.text.strip() for span in reversed(listed)]
+
+
+def _are_listed(first: str, between: str, second: str) -> bool:
+    if not _JOINERS.fullmatch(between) or re.fullmatch(r" (?:is|(?:could|might) be|to) ", between):
+        return False
+    if re.search(r"\b(?:or|and)\b|[或和]", between):
+        return True
+    if "=" in first and "=" in second:
+        return "," in between  # Otherwise they are lines of working.
+    return "=" not in first and "=" not in second

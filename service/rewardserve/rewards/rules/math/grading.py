@@ -2,6 +2,7 @@
 
 import re
 from decimal import Decimal
+from fractions import Fraction
 from functools import lru_cache
 from math import gcd
 
@@ -9,7 +10,7 @@ from rewardserve.errors import BadReference
 from rewardserve.rewards.protocol import Score
 from rewardserve.rewards.rules.math import algebra, finding
 from rewardserve.rewards.rules.math.notation import tidy
-from rewardserve.rewards.rules.math.units import quantities, unit_ratios
+from rewardserve.rewards.rules.math.units import asked_scale, quantities, unit_ratios
 from rewardserve.rewards.rules.text_rule import Reference, verdict
 
 _LONGEST_LIST = 100
@@ -26,15 +27,17 @@ _EXPLANATION = re.compile(r"[,;:(] ?(?!.*\b(?:or|maybe|perhaps)\b)\w+ \w+ \w.*| 
 _CLOCK = re.compile(r"([01]?\d|2[0-4])(?::([0-5]\d))? ?(?:([ap])\.? ?m\.?)?", re.IGNORECASE)
 # Dates, versions and ratios of three terms look like arithmetic.
 _NUMBER_SEQUENCE = re.compile(r"\d+(?: ?: ?\d+){2,}|\d+(?:\.\d+){2,}|\d{4}-\d\d-\d\d|\d\d?/\d\d?/\d{4}")
+# One chain of equations, and no list of them. Its last side is the result.
+_WORKED = re.compile(r"(?!.*\b(?:or|and)\b)(?:\([^=()]*+\)|[^=,;])*+(?:(?<![<>!])=[^=,;]*+)*(?<![<>!])= ?([^=]++)")
 _NEEDLESS_SPACE = re.compile(r"(?<!\d) | (?!\d)")
 
 
-def grade(reply: str, references: list[Reference]) -> Score:
-    shown = None
+def grade(question: str, reply: str, references: list[Reference]) -> Score:
+    shown, scale = None, asked_scale(question)
     for reference in [reading for given in references for reading in _readings(given)]:
         answers = list(dict.fromkeys(finding.final_answers(reply, in_words=_is_in_words(reference))))
         shown = ", ".join(answers) or shown
-        if answers and _all_match(reference, list(map(tidy, answers))):
+        if answers and _all_match(reference, list(map(tidy, answers)), scale):
             return verdict(shown, right=True)
     return verdict(shown)
 
@@ -59,16 +62,23 @@ def _is_in_words(reference: str) -> bool:
     return bool(_CHOICE.fullmatch(reference) or (_WORDS.fullmatch(reference) and not _PRODUCT.fullmatch(reference)))
 
 
-def _all_match(reference: str, answers: list[str]) -> bool:
+def _all_match(reference: str, answers: list[str], scale: Fraction) -> bool:
     """Several answers are right as several forms of the reference, or as its whole list. So guesses earn nothing."""
-    if all(_matches(reference, answer) for answer in answers):
+    if all(_matches(reference, answer, scale) for answer in answers):
         return True
-    return 1 < len(answers) <= _LONGEST_LIST and not _is_in_words(reference) and _matches(reference, ", ".join(answers))
+    return (
+        1 < len(answers) <= _LONGEST_LIST
+        and not _is_in_words(reference)
+        and _matches(reference, ", ".join(answers), scale)
+    )
 
 
-def _matches(reference: str, answer: str) -> bool:
+def _matches(reference: str, answer: str, scale: Fraction) -> bool:
     if _NEEDLESS_SPACE.sub("", reference) == _NEEDLESS_SPACE.sub("", answer):
         return True
+    worked = None if "=" in reference else _WORKED.fullmatch(answer)
+    if worked and worked[1].count("{") == worked[1].count("}"):
+        return _matches(reference, worked[1], scale)
     if choice := _CHOICE.fullmatch(reference):
         return _choices(answer) == {(choice[1] or choice[2]).upper()}
     if _is_in_words(reference):
@@ -81,14 +91,14 @@ def _matches(reference: str, answer: str) -> bool:
         return _same_time(times[0], times[1])
     if not all(map(_may_be_ratio, filter(None, times))):
         return False
-    return _same_quantity(reference, answer)
+    return _same_quantity(reference, answer, scale)
 
 
-def _same_quantity(reference: str, answer: str) -> bool:
+def _same_quantity(reference: str, answer: str, scale: Fraction) -> bool:
     expected, given = quantities(reference, answer)
     if given.altered and not expected.altered:
         return False
-    if any(algebra.equal(expected.value, given.value, ratio) for ratio in unit_ratios(expected, given)):
+    if any(algebra.equal(expected.value, given.value, ratio) for ratio in unit_ratios(expected, given, scale)):
         return True
     # What was taken for a unit may be a variable.
     return algebra.has_variable(expected.value) != algebra.has_variable(given.value) and algebra.equal(

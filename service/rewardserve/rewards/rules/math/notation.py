@@ -90,6 +90,7 @@ _TYPED = _compiled(
     (r"(?<=\d) ?[xX] ?(?=10 ?\^)", r"\\times "),
     (r"\*\*", "^"),
     (rf"\^ ?([-+]?{_NUMERAL})", r"^{\1}"),
+    (r"(?<=[a-zA-Z])_(\d++)", r"_{\1}"),
     (rf"\^ ?{_PARENTHESES}", r"^{\1}"),
     (rf"(\\sqrt(?:\[\d\])?) ?({_NUMERAL})", r"\1{\2}"),
     (rf"(\\sqrt(?:\[\d\])?) ?{_PARENTHESES}", r"\1{\2}"),

@@ -67,6 +67,7 @@ _KINDS = {
     },
     "months": {"month": "1", "yr year 年": "12"},
     "volume": {"L l liter litre 升": "1", "mL ml milliliter 毫升": "1e-3", "gal gallon": "3.785411784"},
+    "data": {"Mb megabit": "1/8", "kB KB kilobyte": "1e-3", "MB megabyte": "1", "GB gigabyte": "1e3", "TB": "1e6"},
     "dollars": {"$ dollar USD": "1", "¢ cent": "1e-2"},
     "euros": {"€ euro": "1"},
     "yuan": {"¥ yuan 元": "1"},
@@ -140,9 +141,13 @@ _MONEY = re.compile(r"(?:\A|(?<=[-= ]))\\?([$€£¥₹]) ?")
 _IN_BASE = re.compile(r"\(?(\d[\dA-F.]*+)\)? ?(?:_ ?\{? ?|\(?base )(\d++) ?[})]?")
 _NAME = r"(?:[^=]{1,40}= ?)?"
 _CONSTANT = (
-    r"(?:[-+\d.,/()]| (?=[-+\d\\({])|\\(?:frac|sqrt|pi|times|cdot|approx)(?![a-z])|[{}]|\^\{-?\d++\}| (?=[})]))++"
+    r"(?:[-+\d.,()]|/(?! ?[^\W\d])| (?=[-+\d\\({])"
+    r"|\\(?:frac|sqrt|pi|times|cdot|approx)(?![a-z])|[{}]|\^\{-?\d++\}| (?=[})]))++"
 )
 _UNIT_IN_BRACKETS = re.compile(r" \(([^\W\d_]{2}[^\d()]*+)\)$")
+_ASKS_FOR_SCALE = re.compile(
+    r"(?i)(?:\bhow many |\bin (?=\w+s\b)|\bnumber of |多少|几)(dozen|hundred|thousand|million|billion|trillion|万|亿)"
+)
 _SUM = re.compile(r"[\d})] ?[-+]")
 _WITH_TAIL = re.compile(rf"({_NAME}{_CONSTANT}) ?((?:[^\W\d_]|[°¢€/ '.-]|\\cdot|\^\{{-?\d\}})++)")
 
@@ -158,6 +163,7 @@ class Quantity:
     things: frozenset[str] = frozenset()
     """Words that are no unit that we know, such as apples."""
     altered: bool = False
+    first_unit: tuple[str, Fraction] | None = None
 
 
 def is_unit_word(word: str) -> bool:
@@ -191,20 +197,29 @@ def _quantity(text: str, has_unit: bool) -> Quantity:
     return _with_unit(value.strip(), tail)
 
 
-def unit_ratios(expected: Quantity, given: Quantity) -> list[Fraction]:
+def asked_scale(question: str) -> Fraction:
+    """To "how many dozen", the answer "2 dozen" is 2."""
+    found = _ASKS_FOR_SCALE.search(question)
+    return Fraction(_SCALES[found[1].lower()]) if found else Fraction(1)
+
+
+def unit_ratios(expected: Quantity, given: Quantity, asked: Fraction) -> list[Fraction]:
     """What the given value may be multiplied by to equal the expected. None if their units differ in kind."""
-    scale = given.scale / expected.scale
+    scales = [given.scale / expected.scale]
+    if asked != 1 and {given.scale, expected.scale} == {1, asked}:
+        scales.append(Fraction(1))
     if not (expected.kinds or expected.things) or not (given.kinds or given.things):
-        return [scale]  # The question names the unit, so one side may leave it out.
+        return scales  # The question names the unit, so one side may leave it out.
     if expected.kinds == given.kinds and (expected.kinds or expected.things & given.things):
-        return [scale * given.size / expected.size]
+        return [scale * given.size / expected.size for scale in scales]
     # A rate's second half, as in dollars a day, may be left out too.
-    return [scale] if +expected.kinds == +given.kinds and bool(-expected.kinds) != bool(-given.kinds) else []
+    same_but_for_rate = expected.first_unit == given.first_unit and bool(-expected.kinds) != bool(-given.kinds)
+    return scales if same_but_for_rate and +expected.kinds == +given.kinds else []
 
 
 def _is_tail(tail: str, apart: bool, letter_is_unit: bool) -> bool:
     """Letters are variables, unless they are a unit that we know or a word that stands apart."""
-    if not (first := _TOKEN.search(tail)):
+    if not (first := _TOKEN.search(tail.lstrip("/ "))):
         return False
     word = first[0]
     if not word.isascii():
@@ -240,7 +255,7 @@ def _with_unit(value: str, tail: str) -> Quantity:
         kind, unit_size = _UNITS[name]
         kinds[kind] += exponent
         size *= unit_size**exponent
-    return Quantity(value, size, scale, kinds, frozenset(things), altered)
+    return Quantity(value, size, scale, kinds, frozenset(things), altered, _UNITS[units[0][0]] if units else None)
 
 
 def _look_up(word: str, names: dict[str, int] | dict[str, str] | dict[str, tuple[str, Fraction]]) -> str | None:

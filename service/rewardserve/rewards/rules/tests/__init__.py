@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from rewardserve.data.sample import Sample, as_turns, valid_text
+from rewardserve.data.sample import Sample, valid_text
 from rewardserve.rewards.derived import Rule
 from rewardserve.rewards.protocol import Reward, Score
 from rewardserve.rewards.rules.tests.sandbox import Report, Sandbox, SandboxSettings
@@ -14,8 +14,7 @@ class Settings(SandboxSettings):
         sandbox = Sandbox(self)
 
         async def check(sample: Sample) -> Score:
-            questions = [turn["content"] for turn in as_turns(sample.prompt, "user") if turn["role"] == "user"]
-            return _score(await sandbox.run(valid_text(sample.parts.answer), sample.reference, "".join(questions[-1:])))
+            return _score(await sandbox.run(valid_text(sample.parts.answer), sample.reference, sample.question))
 
         return Rule(name, self, check, self.workers, sandbox.interpreter.versions)
 

@@ -45,7 +45,9 @@ class Interpreter:
         try:
             done = subprocess.run([path, "-I", "-c", _COMPILER], input=job, capture_output=True, text=True, check=True)
         except (OSError, subprocess.CalledProcessError) as error:
-            raise SetupError(f"the sandbox's {path} does not run, or is older than Python 3.10: {type(error).__name__}") from None
+            raise SetupError(
+                f"the sandbox's {path} does not run, or is older than Python 3.10: {type(error).__name__}"
+            ) from None
         version, lacking, examiner, solver = json.loads(done.stdout)
         self.examiner, self.solver = _framed(examiner), _framed(solver)
         """What `LOADER` reads first. Compiling it anew would take longer than most tests."""
