@@ -67,6 +67,8 @@ class Replica:
     async def __init__(self, config: Config, folder: Path) -> None:  # type: ignore[misc]
         if folder.is_dir():  # Relative paths then mean what they meant to whoever deployed it.
             os.chdir(folder)
+        if config.file and config.file.exists():  # The other replicas may have reloaded since it was read.
+            config = config.model_copy(update={"rewards": {name: config.table_now(name) for name in config.rewards}})
         if config.server.fronts is None:
             config = with_options(config, fronts=min(count_fronts(config.server), _MOST_FRONTS))
         self._server = ExitStack()

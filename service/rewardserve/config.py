@@ -215,7 +215,7 @@ def load_config(file: Path | None, models: list[str], flags: Mapping[str, Any]) 
         raise SetupError("nothing to serve: give a MODEL (try 'demo') or a --config file with rewards")
     server = config.server.model_dump() | _given(ServerOptions, flags)
     values = {"server": server, "rewards": rewards, "flags": _given(RewardFlags, flags)}
-    origin = {"file": file and file.absolute(), "from_file": list(config.rewards)}
+    origin = {"file": file.absolute() if file and file.is_file() else None, "from_file": list(config.rewards)}
     return validated(Config, values | origin, "settings")
 
 

@@ -158,6 +158,9 @@ UNITS_SCALES_AND_TIMES = [
 ]
 
 LETTERS_AND_WORDS = [
+    ("The answer is D, not B.", "D", 1),
+    ("The answer is (D) since (A) fails.", "D", 1),
+    ("A. ice B. water C. steam", "A", 0),
     ("on", "no", 0),
     (r"\boxed{D: the boiling point}", "D", 1),
     ("The answer is D.", "D", 1),

@@ -148,6 +148,15 @@ def test_a_completion_may_continue_the_prompts_function(server):
         assert ask(server, CHECK, *bodies, prompt=prompt)["scores"] == [1, 1, 1, 0]
 
 
+def test_code_in_the_prompt_earns_nothing(server):
+    assert ask(server, CHECK, "pass", "    pass", prompt=f"Make it faster:\n```python\n{RIGHT}```")["scores"] == [0, 0]
+
+
+def test_no_answer_makes_its_reference_seem_bad(server):
+    deep = "```python\ndef plus(a, b): return " + "a + " * 900 + "b\n```\n```python\ndef add(a, b): plus(a, b)\n```"
+    assert ask(server, ASSERT, deep, "(" * 10**5, "-" * 10**5 + "1", "\0", "```" * 10**5)["scores"] == [0] * 5
+
+
 def test_a_program_runs_as_under_python(server):
     total = "sum(map(int, input().split()))"
     programs = [

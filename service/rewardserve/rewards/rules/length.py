@@ -19,20 +19,26 @@ class Settings(RewardSettings):
     """A folder or a Hugging Face id."""
 
     def build(self, name: str, model: object, parts: Mapping[str, Reward]) -> Reward:
-        count_tokens = _token_counter(self.tokenizer) if self.tokenizer else None
+        count_tokens, files = _token_counter(self.tokenizer) if self.tokenizer else (None, "")
 
         async def check(sample: Sample) -> Score:
             text = valid_text(sample.written)
             length = await asyncio.to_thread(count_tokens, text) if count_tokens else len(text)
             return Score(min(0, self.limit - length) * (self.slope or 1 / self.limit))
 
-        return Rule(name, self, check, lanes=1)
+        return Rule(name, self, check, lanes=1, built_on=[files])
 
 
-def _token_counter(source: str) -> Callable[[str], int]:
-    from rewardserve.model.files import Folder  # Late: counting characters needs no transformers.
+def _token_counter(source: str) -> tuple[Callable[[str], int], str]:
+    """With the fingerprint of its files."""
+    from rewardserve.model.files import Folder, fingerprint  # Late: counting characters needs no transformers.
 
-    backend = Folder(source, weights=False).tokenizer.backend_tokenizer
+    folder = Folder(source, weights=False)
+    backend = folder.tokenizer.backend_tokenizer
     backend.no_truncation()
     backend.no_padding()
-    return lambda text: len(backend.encode_batch_fast([text], add_special_tokens=False)[0])
+
+    def count(text: str) -> int:
+        return len(backend.encode_batch_fast([text], add_special_tokens=False)[0])
+
+    return count, fingerprint(folder.description_files)

@@ -16,7 +16,7 @@ from rewardserve.rewards.rules.text_rule import Reference, verdict
 _LONGEST_LIST = 100
 _CHOICE = re.compile(r"\(?([A-J])\)?|\(([a-j])\)")
 _CHOSEN = re.compile(
-    r"(?i:option |choice )?(?:\(([A-Ja-j])\)|([A-J])(?=[.:)]|,? (?:because|since|which|is)\b| [-\d\\])|([A-Ja-j])$)"
+    r"(?i:option |choice )?(?:\(([A-Ja-j])\)|([A-J])(?=[.:)]|,? (?:because|since|which|is|not)\b| [-\d\\])|([A-Ja-j])$)"
 )
 _OTHER_CHOICE = re.compile(r"\b(?:or|maybe|perhaps|possibly) \(?([A-J])\b|(?<![\w(])\(?([A-J])[):]|^\W*and ([A-J])\b")
 _LABEL = re.compile(r"\A(?:\([A-J]\)|[A-J][:)]) (?=[-\d\\$(])")
@@ -109,7 +109,10 @@ def _same_quantity(reference: str, answer: str, scale: Fraction) -> bool:
 def _choices(answer: str) -> set[str]:
     if not (first := _CHOSEN.match(answer)):
         return set()
-    named = [first, *_OTHER_CHOICE.finditer(answer[first.end() :])]
+    rest = re.split(r"\b(?:because|since|not)\b", answer[first.end() :])[0]
+    if len(re.findall(r" [A-J]\. ", rest)) > 1:  # It lists the options.
+        return set()
+    named = [first, *_OTHER_CHOICE.finditer(rest)]
     return {letter.upper() for found in named for letter in found.groups() if letter}
 
 

@@ -20,10 +20,12 @@ class Settings(SandboxSettings):
 
 
 def _score(report: Report) -> Score:
-    if not report.code:
+    if report.code == "":
         return verdict(None)
     passed = [outcome == "passed" for outcome in report.outcomes]
     # Tests that an empty solution passes count only beside one that it does not.
     earned = any(passes and not free for passes, free in zip(passed, report.free, strict=True))
     flag = next((outcome for outcome in report.outcomes if outcome in ("timeout", "crash")), None)
-    return Score(sum(passed) / len(passed) if earned else 0, detail={"passed": passed} | shown(report.code), flag=flag)
+    return Score(
+        sum(passed) / len(passed) if earned else 0, detail={"passed": passed} | shown(report.code or ""), flag=flag
+    )

@@ -59,8 +59,8 @@ class SandboxSettings(WorkerSettings):
 
 @dataclass(frozen=True)
 class Report:
-    code: str
-    """The start of what was run. Empty if the answer has none."""
+    code: str | None
+    """The start of what was run. Empty if the answer has no code, and None if looking for it failed."""
     outcomes: list[str]
     """For each test: passed, failed, timeout or crash."""
     free: list[bool]
@@ -100,11 +100,12 @@ class Sandbox:
             raise Overloaded(f"the sandbox did not start: {done.stderr.decode(errors='replace').strip()[-300:]}")
         if done.returncode in _KILLED:
             raise Overloaded("the sandbox was killed")
-        found, *outcomes = lines[1:] or [{"unusable": "reading or trying its tests ended the examiner"}]
+        found, *results = lines[1:] or [{"unusable": "reading or trying its tests ended the examiner"}]
         if "unusable" in found:
             raise BadReference(f"its reference is no usable set of tests: {found['unusable']}")
         rest = "timeout" if done.returncode == signal.SIGPROF else "crash"
-        return Report(found["code"], outcomes + [rest] * (len(found["free"]) - len(outcomes)), found["free"])
+        code, *outcomes = results or [None]
+        return Report(code, outcomes + [rest] * (len(found["free"]) - len(outcomes)), found["free"])
 
     def _examine(self, job: bytes) -> subprocess.CompletedProcess[bytes]:
         """The examiner keeps each test's time itself."""

@@ -125,7 +125,13 @@ class _Exam:
         self.job, suite = job, Suite(job["reference"])
         self._tests, self.names = suite.tests, Names(suite, job["prompt"])
         self.prelude = self.names.prelude()
-        self.code = find_solution(job["answer"], self.names.wanted, self.names.starter)
+        self.code = ""
+
+    def find_code(self) -> bool:
+        """False if the answer is too much for that."""
+        with Attempt(self.job["limits"]) as attempt:
+            self.code = find_solution(self.job["answer"], self.names.wanted, self.names.starter)
+        return not attempt.fault
 
     def free_passes(self) -> list[bool]:
         """Which tests pass with no solution. What happens before a test first uses one would happen with any."""
@@ -169,7 +175,7 @@ class _Exam:
 
 
 def main() -> None:
-    """Writes one JSON value a line: that it is ready, what it found, and then each test's outcome."""
+    """Writes one JSON value a line: that it is ready, what the reference is, the code, and each test's outcome."""
     sys.set_int_max_str_digits(0)  # Some sets' results are that long.
     job = json.load(sys.stdin.buffer)
     secure_examiner(job["limits"]["memory"])
@@ -188,7 +194,9 @@ def main() -> None:
     except Unusable as error:
         report({"unusable": str(error)[:300]})
         return
-    report({"free": free, "code": exam.code[:1000]})
-    for number in range(len(free) if exam.code else 0):
-        report(exam.outcome(number))
+    report({"free": free})
+    if exam.find_code():  # Only now, so that nothing in an answer can make its reference seem bad.
+        report(exam.code[:1000])
+        for number in range(len(free) if exam.code else 0):
+            report(exam.outcome(number))
     os._exit(0)  # A test may have left a thread running.

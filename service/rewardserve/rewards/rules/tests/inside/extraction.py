@@ -42,13 +42,27 @@ def find_solution(reply: str, names: Collection[str], starter: str = "") -> str:
 
 
 def starter_code(prompt: str) -> str:
-    """The code in a prompt that ends in a function for the model to write."""
+    """The code in a prompt, if it ends in a function that has no body yet. One that has could pass the tests."""
     fenced, loose = _blocks(prompt)
-    for block in reversed(fenced or loose):
-        for code in (textwrap.dedent(block), f"{textwrap.dedent(block).rstrip()} pass"):
-            if (tree := parsed(code)) and tree.body and isinstance(tree.body[-1], ast.FunctionDef):
-                return textwrap.dedent(block)
+    for block in map(textwrap.dedent, reversed(fenced or loose)):
+        tree = parsed_starter(block)
+        if (
+            tree
+            and tree.body
+            and isinstance(last := tree.body[-1], ast.FunctionDef)
+            and all(map(_is_filler, last.body))
+        ):
+            return block
     return ""
+
+
+def parsed_starter(code: str) -> ast.Module | None:
+    return parsed(code) or parsed(f"{code.rstrip()} pass")
+
+
+def _is_filler(statement: ast.stmt) -> bool:
+    is_docstring = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+    return is_docstring or isinstance(statement, ast.Pass | ast.Import | ast.ImportFrom)
 
 
 def bound_names(statement: ast.stmt) -> set[str]:

@@ -11,7 +11,13 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from rewardserve.rewards.rules.tests.inside.extraction import bound_names, parsed, starter_code, used_names
+from rewardserve.rewards.rules.tests.inside.extraction import (
+    bound_names,
+    parsed,
+    parsed_starter,
+    starter_code,
+    used_names,
+)
 from rewardserve.rewards.rules.tests.inside.suite import Call, Suite, Unusable
 
 # Many sets' tests use these, and count on the solution to have imported them.
@@ -62,11 +68,14 @@ class Script:
         self._nodes = list(_outside_data(self.tree))
 
     @cached_property
+    def has_check(self) -> bool:
+        """HumanEval's form: `def check(candidate)`."""
+        functions = (each for each in self.tree.body if isinstance(each, ast.FunctionDef))
+        return any(each.name == "check" and len(each.args.args) == 1 for each in functions)
+
+    @cached_property
     def has_uncalled_check(self) -> bool:
-        """HumanEval's form: `def check(candidate)`, which the grader calls."""
-        calls = (node.func for node in self._nodes if isinstance(node, ast.Call))
-        checks = (each for each in self.tree.body if isinstance(each, ast.FunctionDef) and each.name == "check")
-        return any(each.args.args for each in checks) and not any(getattr(f, "id", "") == "check" for f in calls)
+        return self.has_check and not self.first_called({"check"})
 
     @cached_property
     def owners(self) -> set[str]:
@@ -108,11 +117,11 @@ class Names:
             number: Script(test, f"test {number}") for number, test in enumerate(suite.tests) if isinstance(test, str)
         }
         self._has_calls = any(isinstance(test, Call) for test in suite.tests)
-        has_check = any(script.has_uncalled_check for script in self.scripts.values())
+        has_check = any(script.has_check for script in self.scripts.values())
         self.starter = starter_code(suite.starter or prompt) if self.scripts or self._has_calls else ""
         self.entry_point = suite.entry_point
         self._helpers: list[ast.stmt] = []
-        if has_check and self.starter and (tree := parsed(self.starter) or parsed(f"{self.starter.rstrip()} pass")):
+        if has_check and self.starter and (tree := parsed_starter(self.starter)):
             # HumanEval's prompts define helpers that its tests rely on, and then begin the function.
             self.entry_point = self.entry_point or min(bound_names(tree.body[-1]))
             self._helpers = [statement for statement in tree.body if self.entry_point not in bound_names(statement)]
@@ -123,7 +132,7 @@ class Names:
         self.theirs = self._solutions_names(prompt)
         self.wanted = self.theirs.union(*(script.from_solution for script in (self.setup, *self.scripts.values())))
         """What the solution should define."""
-        if self.entry_point or has_check or self._has_calls:
+        if self.entry_point or self._has_calls or (has_check and not self.wanted):
             self.wanted.add(self.entry_point or "Solution")
         for script in self.scripts.values():
             if not _CHECKS.search(script.source + suite.setup):
