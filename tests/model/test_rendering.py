@@ -1,6 +1,7 @@
 """Text stays text, nothing of a completion is hidden, and truncation keeps the structure."""
 
 from functools import cache
+from threading import Event
 
 import pytest
 from hypothesis import given, settings
@@ -176,6 +177,12 @@ def test_what_each_truncation_cuts():
     assert renderer.render(Sample("?", digits), truncate="completion").text == frame.format("?", digits[: room - 1])
     with pytest.raises(TooLong, match="still too long"):  # It would fit without the question.
         renderer.render(Sample("12345", digits[: room - 1]), truncate="prompt")
+
+
+def test_cutting_stops_once_the_item_is_abandoned():
+    (abandoned := Event()).set()
+    with pytest.raises(ItemError, match="has left"):
+        setup("chatml", "bt", 24)[1].render(Sample("?", "~" * 99), truncate="completion", abandoned=abandoned)
 
 
 def test_a_groups_prompt_is_cut_to_few_sizes_and_keeps_its_question():

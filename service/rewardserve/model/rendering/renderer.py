@@ -1,6 +1,7 @@
 """A sample becomes token ids and the positions to read. Training and serving both come through here."""
 
 from dataclasses import replace
+from threading import Event
 
 import numpy as np
 from transformers import TokenizersBackend
@@ -42,14 +43,20 @@ class Renderer:
         opens_with = bos if spec.add_bos or structure.startswith(bos) else ""
         self._verbatim = VerbatimRenderer(spec, self._encoder, self._pair, opens_with, self._eos, tokenizer, structure)
 
-    def render(self, sample: Sample, step_separator: str | None = None, truncate: Truncate | None = None) -> Rendered:
-        """Raises an ItemError if the sample cannot be scored."""
+    def render(
+        self,
+        sample: Sample,
+        step_separator: str | None = None,
+        truncate: Truncate | None = None,
+        abandoned: Event | None = None,
+    ) -> Rendered:
+        """Raises an ItemError if the sample cannot be scored, or if it is `abandoned` while it is being cut."""
         if sample.verbatim:
             rendered = self._verbatim.render(sample.verbatim)
             check_limit(len(rendered.ids), self.max_length, "tokens")
         else:
             draft = self._drafter.draft(sample, step_separator or self.spec.step_separator)
-            rendered = self._fit(draft, truncate)
+            rendered = self._fit(draft, truncate, abandoned)
         if not len(rendered.positions) or rendered.positions[0] < 0:
             raise ItemError("the text gives no token to score")
         if self.spec.objectives:
@@ -58,14 +65,19 @@ class Renderer:
             return at_every_token(rendered)
         return rendered
 
-    def _fit(self, draft: Draft, truncate: Truncate | None) -> Rendered:
+    def _fit(self, draft: Draft, truncate: Truncate | None, abandoned: Event | None) -> Rendered:
+        def length(trial: Draft) -> int:
+            if abandoned and abandoned.is_set():
+                raise ItemError("its caller has left")
+            return len(self._render(trial).ids)
+
         rendered = self._render(draft)
         if len(rendered.ids) <= self.max_length:
             return rendered
         problem = f"it has {len(rendered.ids)} tokens, and the limit is {self.max_length}"
         if truncate in (None, "error"):
             raise TooLong(f"{problem}; shorten it, or set truncate to 'prompt' or 'completion'")
-        shorter = shorten(draft, self._length, self.max_length, cut_completion=truncate == "completion")
+        shorter = shorten(draft, length, self.max_length, cut_completion=truncate == "completion")
         if shorter is None:
             raise TooLong(f"{problem}; it is still too long with truncate set to {truncate!r}")
         return replace(self._render(shorter), truncated=True)
@@ -76,9 +88,6 @@ class Renderer:
         if not len(ends):
             raise ItemError("the text has no turn before its last")
         return replace(rendered, positions=np.append(ends[-1], rendered.positions))
-
-    def _length(self, draft: Draft) -> int:
-        return len(self._render(draft).ids)
 
     def _render(self, draft: Draft) -> Rendered:
         if self.spec.kind == "prm":

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import Executor
+from threading import Event
 from typing import Any
 
 from rewardserve.config import ScoreOptions
@@ -46,7 +47,6 @@ class ModelReward:
         }
 
     async def render(self, samples: Sequence[Sample], options: ScoreOptions) -> list[Rendered | ItemError]:
-        loop = asyncio.get_running_loop()
         items: list[Rendered | ItemError] = []
         tokens = 0
         while len(items) < len(samples):
@@ -54,7 +54,7 @@ class ModelReward:
             if len(samples) <= _TURN and sum(map(_effort, some)) <= _QUICK_CHARACTERS:
                 turn = self._render(some, options)
             else:
-                turn = await loop.run_in_executor(self._rendering, self._render, some, options)
+                turn = await self._render_aside(some, options)
             for item in turn:
                 if isinstance(item, Rendered):
                     tokens += len(item.ids)
@@ -84,7 +84,16 @@ class ModelReward:
         seconds = {"tokenize": tokenize_seconds, "queue": done.queue_seconds}
         return Scores(scores, sum(len(item.ids) for item in good), done.computed_tokens, seconds)
 
-    def _render(self, samples: Sequence[Sample], options: ScoreOptions) -> list[Rendered | ItemError]:
+    async def _render_aside(self, samples: Sequence[Sample], options: ScoreOptions) -> list[Rendered | ItemError]:
+        abandoned = Event()
+        try:
+            return await asyncio.wrap_future(self._rendering.submit(self._render, samples, options, abandoned))
+        finally:
+            abandoned.set()
+
+    def _render(
+        self, samples: Sequence[Sample], options: ScoreOptions, abandoned: Event | None = None
+    ) -> list[Rendered | ItemError]:
         """As many of them as one turn has time for."""
         items: list[Rendered | ItemError] = []
         end = time.monotonic() + _TURN_SECONDS
@@ -92,7 +101,7 @@ class ModelReward:
             if items and time.monotonic() > end:
                 break
             try:
-                items.append(self.renderer.render(sample, options.step_separator, options.truncate))
+                items.append(self.renderer.render(sample, options.step_separator, options.truncate, abandoned))
             except ItemError as error:
                 items.append(error.with_traceback(None))
         return items
