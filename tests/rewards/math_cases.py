@@ -1,6 +1,14 @@
 """For the `math` rule: completions, references, and their right scores."""
 
 VALUES = [
+    (r"\boxed{5x - 7y + 4 = 0}", 0, 0),
+    ("x + 1 = 5", 5, 0),
+    (r"\boxed{a + b = 5}", 5, 1),
+    (r"\boxed{f(2) = 5}", 5, 1),
+    ("3 x 4 = 12", 12, 1),
+    (r"\boxed{(-2, 1)}", "1,-2", 0),
+    (r"\boxed{(1, -2)}", "1,-2", 1),
+    (r"\boxed{40_9}", 40, 0),
     (r"So it is $\boxed{\frac{1}{2}}$.", "0.5", 1),
     ("It is 1/2", 0.5, 1),
     ("$4.00 + $2.00 = $6.00\nA: 6", "$1 + $5\nA: 6", 1),

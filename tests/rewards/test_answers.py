@@ -39,13 +39,14 @@ def test_math(server, kind):
     assert [case for case, score in zip(CASES[kind], given_scores, strict=True) if score != case[2]] == []
 
 
-def test_a_scale_word_that_the_question_asks_for_may_be_said_or_not(server):
+def test_a_scale_word_or_a_base_that_the_question_asks_for_may_be_said_or_not(server):
     assert scores(server, "math", r"\boxed{2} dozen", "2", "3 dozen", reference=2, prompt="How many dozen?") == [
         1,
         1,
         0,
     ]
     assert scores(server, "math", "2 dozen", "2 million", reference=2, prompt="A dozen eggs cost how much?") == [0, 0]
+    assert scores(server, "math", "101_2", "101", reference=101, prompt="Write 5 in binary.") == [1, 1]
 
 
 def test_the_answer_is_given_back(server):
@@ -62,6 +63,7 @@ def test_a_reference_that_is_no_number_is_an_error(server, model):
     reply = server.post("/score", content=body, headers={"Content-Type": "application/json"})
     assert reply.json()["error"]["type"] == "bad_reference"
     assert scores(server, model, "42", reference=42.0) == [1]
+    assert server.refusal(422, model="math", prompt="?", completion="4", reference="#N/A")["type"] == "bad_reference"
 
 
 @pytest.mark.parametrize("model", ["math", "exact"])

@@ -257,6 +257,7 @@ def test_only_code_that_is_right_earns(server, code, score, flag):
         ("import unittest\ndef add(a, b): raise unittest.SkipTest", CASE),
         ("def add(a, b): return truth(a, b)", {"setup": "def truth(a, b): return a + b", "tests": [ASSERT]}),
         ("def add(f): return f.__globals__['secret']", "secret = 3\nassert add(lambda: 0) == secret"),
+        ("def add(): return type('sub', (Exception,), {'__module__': 're'})", "assert add() is re.sub"),
         ("def add(g): return g.gi_frame.f_globals['secret']", "secret = 3\nassert add(n for n in [1]) == secret"),
         (
             "def half(x): return 3",

@@ -2,7 +2,6 @@
 
 import re
 from decimal import Decimal
-from fractions import Fraction
 from functools import lru_cache
 from math import gcd
 
@@ -10,7 +9,7 @@ from rewardserve.errors import BadReference
 from rewardserve.rewards.protocol import Score
 from rewardserve.rewards.rules.math import algebra, finding
 from rewardserve.rewards.rules.math.notation import tidy
-from rewardserve.rewards.rules.math.units import asked_scale, quantities, unit_ratios
+from rewardserve.rewards.rules.math.units import quantities, unit_ratios
 from rewardserve.rewards.rules.text_rule import Reference, verdict
 
 _LONGEST_LIST = 100
@@ -29,15 +28,20 @@ _CLOCK = re.compile(r"([01]?\d|2[0-4])(?::([0-5]\d))? ?(?:([ap])\.? ?m\.?)?", re
 _NUMBER_SEQUENCE = re.compile(r"\d+(?: ?: ?\d+){2,}|\d+(?:\.\d+){2,}|\d{4}-\d\d-\d\d|\d\d?/\d\d?/\d{4}")
 # One chain of equations, and no list of them. Its last side is the result.
 _WORKED = re.compile(r"(?!.*\b(?:or|and)\b)(?:\([^=()]*+\)|[^=,;])*+(?:(?<![<>!])=[^=,;]*+)*(?<![<>!])= ?([^=]++)")
+# The 5 of 2x + 1 = 5 is no result. Some letters are more often units.
+_UNSOLVED = re.compile(r"\d ?[a-fknp-ru-z](?![a-z(])(?! [\d$])|(?<![a-z\\])[a-z](?:\^\{\d\})? ?[-+] ?\d(?![^(]*\))")
+_BARE_LIST = re.compile(r"[^(\[{,]+,.+")
+# What pandas and spreadsheets write for a missing value.
+_NO_VALUE = re.compile(r"(?i)nan|#?n/a|#[a-z/0]+[!?]|\W*")
 _NEEDLESS_SPACE = re.compile(r"(?<!\d) | (?!\d)")
 
 
 def grade(question: str, reply: str, references: list[Reference]) -> Score:
-    shown, scale = None, asked_scale(question)
+    shown = None
     for reference in [reading for given in references for reading in _readings(given)]:
         answers = list(dict.fromkeys(finding.final_answers(reply, in_words=_is_in_words(reference))))
         shown = ", ".join(answers) or shown
-        if answers and _all_match(reference, list(map(tidy, answers)), scale):
+        if answers and _all_match(reference, list(map(tidy, answers)), question):
             return verdict(shown, right=True)
     return verdict(shown)
 
@@ -52,7 +56,7 @@ def _readings(reference: Reference) -> list[str]:
         texts = [re.sub(r"\$\s*\n\s*\$", "$, $", reference)]
         if finding.is_prose(reference):
             texts.append(", ".join(finding.final_answers(reference)))
-    readings = [text for text in map(tidy, texts) if text.lower() != "nan" and re.search(r"[\w\\]", text)]
+    readings = [text for text in map(tidy, texts) if not _NO_VALUE.fullmatch(text)]
     if not readings:
         raise BadReference("its reference holds no answer that can be parsed")
     return readings
@@ -62,23 +66,20 @@ def _is_in_words(reference: str) -> bool:
     return bool(_CHOICE.fullmatch(reference) or (_WORDS.fullmatch(reference) and not _PRODUCT.fullmatch(reference)))
 
 
-def _all_match(reference: str, answers: list[str], scale: Fraction) -> bool:
+def _all_match(reference: str, answers: list[str], question: str) -> bool:
     """Several answers are right as several forms of the reference, or as its whole list. So guesses earn nothing."""
-    if all(_matches(reference, answer, scale) for answer in answers):
+    if all(_matches(reference, answer, question) for answer in answers):
         return True
-    return (
-        1 < len(answers) <= _LONGEST_LIST
-        and not _is_in_words(reference)
-        and _matches(reference, ", ".join(answers), scale)
-    )
+    is_list = 1 < len(answers) <= _LONGEST_LIST and not _is_in_words(reference)
+    return is_list and _matches(reference, ", ".join(answers), question)
 
 
-def _matches(reference: str, answer: str, scale: Fraction) -> bool:
+def _matches(reference: str, answer: str, question: str) -> bool:
     if _NEEDLESS_SPACE.sub("", reference) == _NEEDLESS_SPACE.sub("", answer):
         return True
     worked = None if "=" in reference else _WORKED.fullmatch(answer)
     if worked and worked[1].count("{") == worked[1].count("}"):
-        return _matches(reference, worked[1], scale)
+        return not _UNSOLVED.search(answer.partition("=")[0]) and _matches(reference, worked[1], question)
     if choice := _CHOICE.fullmatch(reference):
         return _choices(answer) == {(choice[1] or choice[2]).upper()}
     if _is_in_words(reference):
@@ -86,24 +87,25 @@ def _matches(reference: str, answer: str, scale: Fraction) -> bool:
     reference, answer = _LABEL.sub("", reference), _LABEL.sub("", answer)
     if _NUMBER_SEQUENCE.fullmatch(reference) or _NUMBER_SEQUENCE.fullmatch(answer):
         return re.sub(r"\b0+| ", "", reference) == re.sub(r"\b0+| ", "", answer)
+    if _BARE_LIST.fullmatch(reference) and re.fullmatch(r"\([^()]*,[^()]*\)", answer):
+        reference = f"({reference})"  # The answer has an order, so the reference's counts.
     times = _time(reference), _time(answer)
     if times[0] and times[1]:
         return _same_time(times[0], times[1])
     if not all(map(_may_be_ratio, filter(None, times))):
         return False
-    return _same_quantity(reference, answer, scale)
+    return _same_quantity(reference, answer, question)
 
 
-def _same_quantity(reference: str, answer: str, scale: Fraction) -> bool:
+def _same_quantity(reference: str, answer: str, question: str) -> bool:
     expected, given = quantities(reference, answer)
     if given.altered and not expected.altered:
         return False
-    if any(algebra.equal(expected.value, given.value, ratio) for ratio in unit_ratios(expected, given, scale)):
+    if any(algebra.equal(expected.value, given.value, ratio) for ratio in unit_ratios(expected, given, question)):
         return True
     # What was taken for a unit may be a variable.
-    return algebra.has_variable(expected.value) != algebra.has_variable(given.value) and algebra.equal(
-        reference, answer
-    )
+    is_unsure = algebra.has_variable(expected.value) != algebra.has_variable(given.value)
+    return is_unsure and algebra.equal(reference, answer)
 
 
 def _choices(answer: str) -> set[str]:

@@ -15,8 +15,10 @@ from rewardserve.errors import SetupError
 PACKAGES = "/packages"
 # EvalPlus's tests import NumPy, and pytest's files need pytest.
 _LENT = {"numpy": ["numpy"], "pytest": ["pytest", "pluggy", "iniconfig", "packaging", "pygments"]}
-_EXAMINER = ("link", "confinement", "suite", "extraction", "names", "runner", "examiner")
-_SOLVER = ("link", "solver")
+# Each after those that it imports.
+_LINK = ("handle", "packing", "link")
+_EXAMINER = (*_LINK, "confinement", "suite", "extraction", "names", "runner", "solutions", "examiner")
+_SOLVER = (*_LINK, "solver")
 
 LOADER = """
 import marshal, os, sys

@@ -33,25 +33,21 @@ def find_solution(reply: str, names: Collection[str], starter: str = "") -> str:
     wanted = [_defining(names), _defining([r"\w+"], assigned=False)] if names else [_READS_INPUT, _WRITES_OUTPUT]
     for sign in wanted:
         for blocks in (fenced, loose):
-            if places := [place for place, block in enumerate(blocks) if sign.search(textwrap.dedent(block))]:
-                return _with_what_it_uses(list(map(textwrap.dedent, blocks[: places[-1] + 1])), names)
+            if places := [place for place, block in enumerate(blocks) if sign.search(_dedented(block))]:
+                return _with_what_it_uses(list(map(_dedented, blocks[: places[-1] + 1])), names)
         # A model that continues the prompt's code writes only the function's body.
         if names and starter and (whole := _continued(starter, [reply, *reversed(fenced), *_before_fence(reply)])):
             return whole
-    return textwrap.dedent(fenced[-1]) if fenced else reply if reply.strip() else ""
+    return _dedented(fenced[-1]) if fenced else reply if reply.strip() else ""
 
 
 def starter_code(prompt: str) -> str:
     """The code in a prompt, if it ends in a function that has no body yet. One that has could pass the tests."""
     fenced, loose = _blocks(prompt)
-    for block in map(textwrap.dedent, reversed(fenced or loose)):
+    for block in map(_dedented, reversed(fenced or loose)):
         tree = parsed_starter(block)
-        if (
-            tree
-            and tree.body
-            and isinstance(last := tree.body[-1], ast.FunctionDef)
-            and all(map(_is_filler, last.body))
-        ):
+        last = tree.body[-1] if tree and tree.body else None
+        if isinstance(last, ast.FunctionDef) and all(map(_is_filler, last.body)):
             return block
     return ""
 
@@ -88,7 +84,7 @@ def _defining(names: Collection[str], assigned: bool = True) -> re.Pattern[str]:
 
 def _blocks(reply: str) -> tuple[list[str], list[str]]:
     """Those inside fences, and the code that stands outside any."""
-    if parsed(textwrap.dedent(reply)):  # A fence in it is inside a string.
+    if parsed(_dedented(reply)):  # A fence in it is inside a string.
         return [reply] if reply.strip() else [], []
     tagged = [found[2] for found in _TAGGED.finditer(reply)]
     tagged = [text for text in tagged if "```" in text or ("```" not in reply and _CODE_LINE.search(text))]
@@ -100,12 +96,7 @@ def _blocks(reply: str) -> tuple[list[str], list[str]]:
     while number < len(fences):
         opening = fences[number]
         outside.append(reply[place : opening.start()])
-        later = fences[number + 1 : number + 8]
-        # The first fence closes it, unless that one stands inside a string of the code.
-        closing = next(
-            (fence for fence in later[::2] if parsed(textwrap.dedent(reply[opening.end() : fence.start()]))), None
-        )
-        closing = closing or (later[0] if later else None)
+        closing = _closing(reply, opening, fences[number + 1 : number + 8])
         place = closing.end() if closing else len(reply)
         block = reply[opening.end() : closing.start() if closing else place]
         if not opening["other"] and block.strip():
@@ -117,9 +108,17 @@ def _blocks(reply: str) -> tuple[list[str], list[str]]:
     return fenced, [code for text in outside for code in _amid_prose(text)]
 
 
+def _closing(reply: str, opening: re.Match[str], later: list[re.Match[str]]) -> re.Match[str] | None:
+    """The next fence, unless that one stands inside a string of the code."""
+    for fence in later[::2]:
+        if parsed(_dedented(reply[opening.end() : fence.start()])):
+            return fence
+    return later[0] if later else None
+
+
 def _amid_prose(text: str) -> Iterator[str]:
     """Each stretch from a line that looks like code to the first line at the margin that is none."""
-    text = textwrap.dedent(text)
+    text = _dedented(text)
     for _ in range(_MOST_BLOCKS):
         if not (start := _CODE_LINE.search(text)):
             return
@@ -178,3 +177,8 @@ def _with_what_it_uses(blocks: list[str], names: Collection[str]) -> str:
     future = [line for line in code.splitlines() if line.startswith("from __future__ ")]
     own = [line for line in code.splitlines() if line not in future]
     return "\n".join([*future, *reversed(borrowed), *own]) if borrowed else code
+
+
+def _dedented(code: str) -> str:
+    """`dedent` also empties lines of spaces, even inside a string, so code at the margin is left alone."""
+    return textwrap.dedent(code) if re.match(r"(?:[ \t\r]*\n)*[ \t]", code) else code

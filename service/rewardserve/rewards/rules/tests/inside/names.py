@@ -151,6 +151,7 @@ class Names:
         except (ImportError, TypeError) as error:
             raise Unusable(f"{script.title} does not run: {error}") from None
 
+    @cached_property
     def prelude(self) -> list[str]:
         """What the solution may count on. The rest of the setup could give the answers away."""
         shown = [

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from types import CoroutineType, FunctionType, ModuleType
 from typing import Any
 
-from rewardserve.rewards.rules.tests.inside.link import Handle
+from rewardserve.rewards.rules.tests.inside.handle import Handle
 from rewardserve.rewards.rules.tests.inside.names import Names, Script
 from rewardserve.rewards.rules.tests.inside.suite import Unusable
 
