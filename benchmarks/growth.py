@@ -123,6 +123,10 @@ def command_jobs(url: str, scratch: Path) -> dict[tuple[str, int], Job]:
         ("rows, score", 1_000_000): command(
             f"rewardserve score {{data}} --url {url} --model length --output {{output}}", outcome
         ),
+        ("rows, score by group", 1_000_000): command(
+            f"rewardserve score {{data}} --url {url} --model length --normalize group --output {{output}}",
+            lambda: {"prompt": text(4), "completion": text()},
+        ),
         ("rows, eval", 100_000): command(f"rewardtrain eval --data {{data}} --url {url} --model length", rated),
         ("rows, winrate", 100_000): command(
             f"rewardtrain winrate {{data}} {{data}} --url {url} --model length", outcome

@@ -55,7 +55,8 @@ def demo():
 def test_the_readme_request_gets_the_readme_reply(demo):
     [curl] = (line for line in commands("README") if line.startswith("curl"))
     reply, shown = json.loads(run(curl.replace("localhost:8000", demo.url))), json.loads(blocks("README", "json")[0])
-    assert reply == shown | {"scores": approx(shown["scores"], abs=1e-3)}
+    # The fingerprint covers the libraries' versions, so a reader's is another.
+    assert reply == shown | {"scores": approx(shown["scores"], abs=1e-3), "fingerprint": reply["fingerprint"]}
 
 
 def test_the_api_pages_requests_are_served(demo):

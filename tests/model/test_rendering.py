@@ -173,7 +173,7 @@ def test_what_each_truncation_cuts():
     _, renderer = setup("chatml", "bt", 24)
     frame = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n{}<|im_end|>\n"
     room, digits = 24 - len(renderer.render(Sample("", "")).ids), "0123456789" * 5
-    assert renderer.render(Sample(digits, "xy"), truncate="prompt").text == frame.format("01 789", "xy")
+    assert renderer.render(Sample(digits, "xy"), truncate="prompt").text == frame.format("0123 6789", "xy")
     assert renderer.render(Sample("?", digits), truncate="completion").text == frame.format("?", digits[: room - 1])
     with pytest.raises(TooLong, match="still too long"):  # It would fit without the question.
         renderer.render(Sample("12345", digits[: room - 1]), truncate="prompt")

@@ -26,7 +26,7 @@ def one(tmp_path, row, **settings):
 
 
 def ranking(row):
-    answers = [sample.answer for sample in row.samples()]
+    answers = [sample.text for sample in row.samples()]
     return as_turns(row.prompt, "user"), [(answers[a], answers[b]) for a, b in row.preferences()]
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,13 @@ import torch
 
 from rewardserve.backends.backbone import Backbone
 from rewardserve.backends.cpu import int8
+from rewardserve.data.sample import Sample
 from rewardserve.engine.engine import Engine
-from rewardserve.errors import ItemError, SetupError
+from rewardserve.errors import ItemError, SetupError, TooLong
 from rewardserve.model.arrays import Floats
 from rewardserve.model.heads import Heads
 from rewardserve.model.probes import PROBES, rollout_probes
+from rewardserve.model.rendered import Rendered
 from rewardserve.model.rendering.renderer import Renderer
 from rewardserve.model.scores import Values, aggregated, error_within_groups, position_values
 
@@ -30,7 +33,7 @@ class ErrorMeter:
         int8.check_fit(backbone)
         self._renderers, self._columns = renderers, dict(zip(renderers, heads.columns, strict=True))
         self._items = {
-            (name, length): [renderer.render(sample, truncate="completion") for group in groups for sample in group]
+            (name, length): [_last_steps(renderer, sample) for group in groups for sample in group]
             for name, renderer in renderers.items()
             for length, groups in _GROUPS.items()
         }
@@ -72,3 +75,14 @@ class ErrorMeter:
                 for rows in outputs
             ]
         )
+
+
+def _last_steps(renderer: Renderer, sample: Sample) -> Rendered:
+    """As many as fit. Cut at their ends, the long groups would all be the same few items."""
+    steps = sample.text.split("\n\n")
+    while len(steps) > 1:
+        try:
+            return renderer.render(replace(sample, completion="\n\n".join(steps)))
+        except TooLong:
+            del steps[: 1 + len(steps) // 4]
+    return renderer.render(replace(sample, completion=steps[-1]), truncate="completion")

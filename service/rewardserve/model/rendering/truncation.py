@@ -7,7 +7,8 @@ from rewardserve.model.rendering.draft import Draft, Step, Turn
 
 # The shares of the limit to which a prompt is cut. With few sizes, most of a group still shares its prompt.
 _PROMPT_SHARES = (3 / 4, 1 / 2, 1 / 4)
-_OVERLONG_QUESTION_SHARE = 1 / 2
+# For a question that is itself over the limit. No completion may squeeze it further than the last.
+_QUESTION_SHARES = (3 / 4, 1 / 2)
 
 Length = Callable[[Draft], int]
 
@@ -29,29 +30,29 @@ class _Prompts:
     def __init__(self, draft: Draft, length: Length, limit: int) -> None:
         no_reply = [{"role": "assistant", "content": ""}] if draft.replies else []
         self._blank = replace(draft, replies=no_reply, steps=[] if draft.replies else [Step(0, "")])
-        self._turns, self._length, self._limit = draft.prompt, length, limit
+        self._turns, self._length = draft.prompt, length
         users = [place for place, turn in enumerate(self._turns) if turn["role"] == "user"]
         self._question = users[-1] if users else len(self._turns) - 1
         self.shortest = self._with_history(0)
-        self._is_overlong = bool(self._turns) and self._tokens(self.shortest) >= limit
-        if self._is_overlong:  # No completion would fit beside it.
+        self._keeping: Callable[[int], list[Turn]] = self._with_history
+        self._budgets = [int(share * limit) for share in _PROMPT_SHARES]
+        if self._turns and self._tokens(self.shortest) >= limit:  # No completion would fit beside the question.
             frame = self._tokens(self._with_question(0))
-            budget = frame + int(_OVERLONG_QUESTION_SHARE * (limit - frame))
-            self.shortest = self._longest(self._with_question, budget) or self.shortest
+            *self._budgets, least = (frame + int(share * (limit - frame)) for share in _QUESTION_SHARES)
+            self._keeping = self._with_question
+            self.shortest = self._longest(least) or self.shortest
 
     def longer(self, spare: int) -> Iterator[list[Turn]]:
         """Those with at most `spare` tokens more than the shortest, longest first."""
         most = self._tokens(self.shortest) + spare
-        for budget in (int(share * self._limit) for share in _PROMPT_SHARES):
-            if budget <= most and not self._is_overlong and (prompt := self._longest(self._with_history, budget)):
-                yield prompt
+        return filter(None, (self._longest(budget) for budget in self._budgets if budget <= most))
 
     def _tokens(self, prompt: list[Turn]) -> int:
         return self._length(replace(self._blank, prompt=prompt))
 
-    def _longest(self, keeping: Callable[[int], list[Turn]], budget: int) -> list[Turn] | None:
-        count = _largest(lambda count: self._tokens(keeping(count)), _characters(self._turns), budget)
-        return None if count is None else keeping(count)
+    def _longest(self, budget: int) -> list[Turn] | None:
+        count = _largest(lambda count: self._tokens(self._keeping(count)), _characters(self._turns), budget)
+        return None if count is None else self._keeping(count)
 
     def _with_history(self, count: int, question: str | None = None) -> list[Turn]:
         """The question, and the last `count` characters of the rest. Emptied rounds go whole."""
