@@ -112,6 +112,10 @@ VALUES = [
 ]
 
 UNITS_SCALES_AND_TIMES = [
+    ("60 mph", "60 miles per hour", 1),
+    ("10 mph", "10 km/h", 0),
+    ("£5", "$5", 0),
+    ("5厘米", "5米", 0),
     ("2:15", "4:30", 0),
     ("5 km", "5 cm", 0),
     ("5 million", 5, 0),
@@ -166,6 +170,7 @@ UNITS_SCALES_AND_TIMES = [
 ]
 
 LETTERS_AND_WORDS = [
+    ("The answer is B, the boiling point.", "B", 1),
     ("The answer is D, not B.", "D", 1),
     ("The answer is (D) since (A) fails.", "D", 1),
     ("A. ice B. water C. steam", "A", 0),
@@ -196,6 +201,12 @@ LETTERS_AND_WORDS = [
 ]
 
 GUESSES_AND_RETRACTIONS = [
+    (r"\boxed{12}. That is wrong.", 12, 0),
+    (r"\boxed{12}. No, that is wrong. It is 15.", 15, 1),
+    (r"I got \boxed{12}, but that counts twice: \boxed{15}.", 15, 1),
+    (r"It may be \boxed{4}. It may also be \boxed{5}.", 5, 0),
+    (r"\boxed{4}, but maybe \boxed{5}", 5, 0),
+    (r"\boxed{4 \text{ at most}}", 4, 0),
     (r"\boxed{71} or \boxed{72}", 72, 0),
     (r"\boxed{4\text{ or 5 or 6}}", 4, 0),
     (r"\boxed{12}. Wait, that is wrong: \boxed{15}", 15, 1),
@@ -226,6 +237,12 @@ GUESSES_AND_RETRACTIONS = [
 ]
 
 PROSE = [
+    ('{"answer": "24", "steps": 3}', 24, 1),
+    ("<|begin_of_box|>24<|end_of_box|>", 24, 1),
+    ("half of 8", 8, 0),
+    ("10 mod 3", 3, 0),
+    ("|−5|", 5, 1),
+    ("第3题的答案是24", 3, 0),
     ("3 * 24 = 72, less 0\n#### 72", "Half of 144.\n#### 72", 1),
     ("#### 1,000", 1000, 1),
     ("#### 1. Work it out\nThe answer is 5", 5, 1),

@@ -89,6 +89,7 @@ def test_programs_in_each_form(server, reference):
         ("assert (", "does not run"),
         (f"import nowhere\n{ASSERT}", "No module named 'nowhere'"),
         (f"{ASSERT}\nimport nowhere", "No module named 'nowhere'"),
+        ("assert torch.allclose(add(1, 2), 3)", "No module named 'torch'"),
         ([ASSERT, "assert True"], "test 1 checks nothing"),
         ("print(add(1, 2) + 1)", "no assert"),
         (f"def helper(): {ASSERT}", "checks nothing"),
@@ -162,12 +163,13 @@ def test_a_program_runs_as_under_python(server):
     programs = [
         "import threading, time\nthreading.stack_size(2**28)\n"
         f"def main():\n  time.sleep(0.1); print({total})\nthreading.Thread(target=main).start()",
+        f"import multiprocessing\nprint(*multiprocessing.Pool(1).map(abs, [{total}]))",
         f"import atexit\natexit.register(print, {total})",
         f"import sys\nprint({total})\nsys.stdout.close()",
         f"print({total})\nexit()",
         "import os\nos.write(1, b'%d' % sum(map(int, os.read(0, os.fstat(0).st_size).split())))",
         "print(sum(map(int, open('/dev/stdin').read().split())))",
-        f"```python\nprint({total})\n```\nFor the example:\n```\n3\n```",
+        f"```python\nprint({total})\n```\nFor the example:\n```\ninput: 1 2\n3\n```",
     ]
     assert ask(server, [SUMS], *programs, f"print({total})\nraise SystemExit(1)")["scores"] == [1] * len(programs) + [0]
     numbers = ["print(1 / 3, 0.5)", "print(0.333334, 0.5)", "print(1 / 3, 0.51)"]

@@ -24,7 +24,7 @@ _NUMERAL = re.compile(r"[-+]?\d{1,200}(?:\.\d{0,200})?")
 _COMMAND = re.compile(r"\\(?:begin|end)\{\w+\}|\\[a-zA-Z]+")
 _AS_WRITTEN = NormalizationConfig(units=False, malformed_operators=True, boxed="none")
 # The parser adds numbers that stand side by side, as for a mixed number, and drops what it does not understand.
-_MISREAD = re.compile(r"\d (?:\d|\\[lc]?dots)|\\[lc]?dots ?\d|\d ?_|\\pmod|\d\^T|\d['\"]")
+_MISREAD = re.compile(r"\d \d|\d ?\\[lc]?dots|\\[lc]?dots ?\d|\d ?_|\\pmod|\d\^T|\d['\"]")
 _IMPLIED_PRODUCT = re.compile(r"((?<![\w^_])(?<![\^_]\{)\d++|\)) ?(?=[(\[{]|\\(?:binom|gcd|lcm|lfloor|lceil))")
 _FRACTION_OF_DIGITS = re.compile(r"\\frac ?(\d|\{[^{}]*+\}) ?(\d|\{[^{}]*+\})")
 _TRIGONOMETRY = re.compile(r"\\(?:sin|cos|tan|cot|sec|csc)")

@@ -30,8 +30,8 @@ _EXPRESSION = re.compile(
     rf"{_DELIMITED}|(?P<bare>(?:{_ATOM})(?:[ \t]*+{_DELIMITER}(?:{_ATOM}))*+)|[a-zA-Z]++", re.DOTALL
 )
 _HAS_VALUE = re.compile(r"[\dπ∞¼-¾⅐-⅞]|\\(?!text|q?quad|end|begin|boxed)[a-z]|\bpi\b|[a-zA-Z] ?[+^=] ?[a-zA-Z]")
-_LEADING = re.compile(r"(?:[\s*_=,;:)\]}/^>|&≈+]|(?<=\n)- |--+|– |(?<=[a-zA-Z])-|[aAI] (?=[\d$]))*+")
-_TRAILING = " \t*_=,;(|[{-+/"
+_LEADING = re.compile(r"(?:[\s*_=,;:)\]}/^>&≈+]|\| |(?<=\n)- |--+|– |(?<=[a-zA-Z])-|[aAI] (?=[\d$]))*+")
+_TRAILING = " \t*_=,;([{-+/"
 _NAME_WITH_DIGITS = re.compile(r"[a-zA-Z]{2,}\d*")
 _NEXT_WORD = re.compile(r"(?:\*\*)?(?:[ \t]*+/?|-)([a-zA-Zμ]++|[一-鿿]{1,4}|\\?%)(?:\^\{?-?\d\}?|[²³])?")
 _TEXT_AFTER = re.compile(rf"(?:\s|\\[, ])*+\\(?:text|mathrm)\s*+{_GROUP}(?:\^\{{?\d\}}?)?")
@@ -39,7 +39,10 @@ _ALSO_OF_THE_VALUE = re.compile(
     r"(?i) (?:and a half|per ?cent|factorial|or (?:more|less|fewer|so)|[ap]\.m\.|[ap]m\b|in base \d+|base \d+"
     r"|(?:plus|minus|times|over|divided by|to the power of|root) \d+|degrees? (?:celsius|fahrenheit|[CF]\b))"
 )
-_SIGN_IN_WORDS = re.compile(r"(?:negative|minus|(?:square |cube )?root of|\d (?:plus|times|over|divided by)) $")
+_SIGN_IN_WORDS = re.compile(
+    r"\b(?:negative|minus|twice|(?:(?:square |cube )?root|half|third|square) of"
+    r"|\d+ (?:plus|times|over|mod|divided by)) $"
+)
 # In "After day 3, 24 remain", the comma ends a clause.
 _CLAUSE = re.compile(r"(?i)(?:^|[.!?] )(?:since|if|when|after|before|in|for|with|at|on|as|because|by)\b[^,.]*$")
 
@@ -103,7 +106,9 @@ def _trimmed(text: str, found: re.Match[str]) -> Span | None:
     comma = text.find(", ", start, end)
     if comma > 0 and _CLAUSE.search(before) and not re.search(r"[(\[{]", text[start:comma]):
         start = comma + len(", ")
-    body = text[start:end].rstrip(_TRAILING)
+    body = text[start:end].removesuffix(" |").rstrip(_TRAILING)
+    if body.count("}") > body.count("{"):
+        body = body.removesuffix("}").rstrip(_TRAILING)
     if body.count(")") + body.count("]") > body.count("(") + body.count("["):
         body = body.removesuffix(")").rstrip(_TRAILING)
     elif body.count("(") + body.count("[") > body.count(")") + body.count("]") and "(" in body:

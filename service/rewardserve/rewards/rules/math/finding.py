@@ -11,12 +11,13 @@ _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*+\{|\s++([^\s${}]++))")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _TAGGED = re.compile(r"<answer>((?:(?!</?answer>).)*+)(</answer>)?", re.DOTALL | re.IGNORECASE)
 _ANNOUNCED = re.compile(
-    r"(?i:\banswers?\b[*_]*+(?: (?:to|for|of) [^.\n=:]{1,60}?)? ?(?:is\b|are\b|(?:would|should|must|will) be\b|:|=|\n)"
+    r"(?i:(?:\b|_)answers?\b[*_\"]*+(?: (?:to|for|of) [^.\n=:]{1,60}?)? ?"
+    r"(?:is\b|are\b|(?:would|should|must|will) be\b|:|=|\n)"
     r"|\bcorrect (?:option|choice)(?: is\b|:))|答案\s*+(?:应该|应|就)?[是为:：]|答[:：]|故?选(?=[:：]? ?[A-J])"
     # GSM8K's two ways, on the last line. Elsewhere, or before words, #### is a Markdown heading.
     r"|(?:####|(?<![^\n])A:)(?=[ \t]*+(?:[^\s\w#]?[^\s\w#]?[\d\\(]|[A-J]\s*+\Z)[^\n#]*+\s*+\Z)"
 )
-_LEAD_IN = re.compile(r"(?:[\s:：*_]|(?i:therefore|thus|then|just|simply|exactly|approximately|about|indeed),? )*+")
+_LEAD_IN = re.compile(r"(?:[\s:：*_\"]|(?i:therefore|thus|then|just|simply|exactly|approximately|about|indeed),? )*+")
 _SENTENCE = re.compile(r"(?:[^\n.!?。]|[.!](?=\S))*+")
 _CHECKING = re.compile(r"(?i)\b(?:check|verif|test|confirm)\w* (?:\w+ )?$")
 _MARKED_AT_END = re.compile(r"(?:\b(?:is|get|be|choose|pick)|:) (\$[^$]+\$|\*\*[^*]+\*\*|\(?[A-J]\)?)[.\s]*$")
@@ -25,11 +26,17 @@ _NOT_THE_ANSWER = re.compile(r"(?i)(?:\bnot(?: be| equal to)?|n't(?: be)?|\b(?:l
 
 # What lies between two values tells whether the second replaces the first, or is one more guess.
 _RETRACTION = re.compile(
-    r"(?i)\b(?:wait|oops|sorry|actually|mistake\w*|error|wrong|incorrect|correction|corrected|instead|mis\w+ed|misread"
+    r"(?i)\b(?:wait|oops|sorry|actually|mistake\w*|error|wrong|incorrect|correction|corrected|instead"
+    r"|but(?! (?:it )?(?:maybe|may|might|could|perhaps|possibly))|mis\w+ed|misread"
     r"|re-?check\w*|reconsider\w*|recalculat\w+|redo|scratch|retract\w*|forgot|meant?|should be|no(?=[,.:!])"
     r"|(?<!if )not|isn't|can't)\b|不对|错|更正|等等"
 )
-_HEDGE = re.compile(r"(?i)\b(?:or|alternatively|maybe|perhaps|possibly|might|could|otherwise|if not|guess)\b|或|可能")
+_WITHDRAWAL = re.compile(
+    r"(?i)\W*+(?:(?:wait|no|but)\W++)*+(?:that|this|which|it)(?: is|'s) (?:wrong|incorrect|not right)"
+)
+_HEDGE = re.compile(
+    r"(?i)\b(?:or|alternatively|maybe|perhaps|possibly|may|might|could|otherwise|if not|guess)\b|或|可能"
+)
 _CONCLUSION = re.compile(r"(?i)\b(?:so|thus|therefore|hence|final|finally|gives|then|total)\b|所以|因此|故|最终|=")
 _JOINERS = re.compile(
     r"(?i)(?:[\s,;，、$*•/()?-]|\\[()\[\]]|\\q?quad|\\text|[{}]|[或者和到至]|[.](?= (?:or|maybe|perhaps))"
@@ -40,6 +47,7 @@ _WORD = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{2,}|[一-鿿]")
 
 def final_answers(reply: str, in_words: bool = False) -> list[str]:
     """One, or each of a list. `in_words` is for a question whose answer is a letter or a word."""
+    reply = reply.replace("<|begin_of_box|>", "<answer>").replace("<|end_of_box|>", "</answer>")  # GLM's.
     if _ends_inside_answer(reply):
         return []
     if answers := stated_answers(reply, in_words):
@@ -63,6 +71,8 @@ def stated_answers(reply: str, in_words: bool = False) -> list[str]:
             statements.append(span)
     if not statements:
         return []
+    if withdrawal := _WITHDRAWAL.match(reply, statements[-1].end):
+        return final_answers(reply[withdrawal.end() :], in_words) or [withdrawal[0]]
     listed = [statements.pop()]
     while statements and _is_listed(reply[statements[-1].end : listed[-1].start]):
         listed.append(statements.pop())

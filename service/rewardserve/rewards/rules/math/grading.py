@@ -15,7 +15,8 @@ from rewardserve.rewards.rules.text_rule import Reference, verdict
 _LONGEST_LIST = 100
 _CHOICE = re.compile(r"\(?([A-J])\)?|\(([a-j])\)")
 _CHOSEN = re.compile(
-    r"(?i:option |choice )?(?:\(([A-Ja-j])\)|([A-J])(?=[.:)]|,? (?:because|since|which|is|not)\b| [-\d\\])|([A-Ja-j])$)"
+    r"(?i:option |choice )?(?:\(([A-Ja-j])\)|([A-J])"
+    r"(?=[.:)]|,? (?:because|since|which|is|not)\b|, (?!or\b|and\b|maybe)[a-z]{2}| [-\d\\])|([A-Ja-j])$)"
 )
 _OTHER_CHOICE = re.compile(r"\b(?:or|maybe|perhaps|possibly) \(?([A-J])\b|(?<![\w(])\(?([A-J])[):]|^\W*and ([A-J])\b")
 _LABEL = re.compile(r"\A(?:\([A-J]\)|[A-J][:)]) (?=[-\d\\$(])")

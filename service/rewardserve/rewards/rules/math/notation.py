@@ -78,7 +78,7 @@ _DRESS = _compiled(
 )
 _TYPED = _compiled(
     (r"\A(?:negative|minus) ", "-"),
-    (r"\A(?:\\approx|=) ?", ""),
+    (r"\A(?:\\approx|=|(?:about|approximately)\b) ?", ""),
     (r"(?i)(?<![a-z\\])inf(?:inity)?\b", r"\\infty "),
     (r"(?<![A-Za-z\\])pi\b", r"\\pi "),
     (rf"(?<![A-Za-z\\])({_FUNCTIONS})(?= ?[(\d{{])", r"\\\1"),

@@ -74,7 +74,11 @@ _KINDS = {
     "celsius": {"°C celsius": "1"},
     "fahrenheit": {"°F fahrenheit": "1"},
     "kelvin": {"K kelvin": "1"},
-    "miles an hour": {"mph": "1"},
+    "speed": {"mph kph": "1"},  # Only to be found in prose: they are read as mi/h and km/h.
+    "calories": {"cal calorie": "1", "kcal": "1e3"},
+    "amperes": {"amp ampere": "1", "mA": "1e-3"},
+    "sterling": {"£": "1"},
+    "rupees": {"₹ rupee": "1"},
 }
 _WITH_PREFIXES = {"N": "newton", "J": "joule", "W": "watt", "V": "volt", "Hz": "hertz", "Ω": "ohm", "Pa": "pascal"}
 _WITH_PREFIXES |= {"eV": "electronvolt", "mol": "mole"}
@@ -99,5 +103,5 @@ POWER_AFTER = {"squared": 2, "cubed": 3}
 # After a number, each of these makes it another number, or one of several.
 ALTERING = re.compile(
     "or|not|than|maybe|perhaps|possibly|plus|minus|over|divided|factorial|root|squared|cubed|power|halved|doubled|half"
-    "|third|negative|zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|多|半"
+    "|third|negative|zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|wrong|incorrect|most|least|多|半"
 )

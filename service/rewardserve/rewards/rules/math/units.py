@@ -8,7 +8,7 @@ from fractions import Fraction
 from rewardserve.rewards.rules.math.unit_names import ALTERING, POWER_AFTER, POWER_BEFORE, SCALES, UNITS
 
 _CHINESE = "|".join(sorted((name for name in (*SCALES, *UNITS, *POWER_BEFORE) if name >= "一"), key=len)[::-1])
-_TOKEN = re.compile(rf"{_CHINESE}|°[CF]\b|[°$¢€¥/]|\^\{{(-?\d)\}}|\\[a-z]+|[一-鿿]|[^\W\d_一-鿿]+")
+_TOKEN = re.compile(rf"{_CHINESE}|°[CF]\b|[°$¢€£¥₹/]|\^\{{(-?\d)\}}|\\[a-z]+|[一-鿿]|[^\W\d_一-鿿]+")
 _MONEY = re.compile(r"(?:\A|(?<=[-= ]))\\?([$€£¥₹]) ?")
 _IN_BASE = re.compile(r"\(?(\d[\dA-F.]*+)\)? ?(?:_ ?\{? ?|\(?base )(\d++) ?[})]?")
 _NAME = r"(?:[^=]{1,40}= ?)?"
@@ -66,7 +66,7 @@ def _quantity(text: str, has_unit: bool) -> Quantity:
         if _is_tail(found[2], apart, letter_is_unit=(apart or has_unit) and not _SUM.search(found[1])):
             value, tail = found.groups()
     tail = _TEMPERATURE.sub(lambda found: "°" + found[1][0].upper(), tail)
-    tail = tail.replace(r"\cdot", " ")
+    tail = tail.replace(r"\cdot", " ").replace("mph", "mi/h").replace("kph", "km/h")
     if signs and not re.search("dollar|USD", tail):
         tail = f"{signs[0]} {tail}"
     return _with_unit(value.strip(), tail)

@@ -137,6 +137,7 @@ class Sandbox:
         for device in ("/dev/null", "/dev/random", "/dev/urandom"):  # Mapping /dev/zero would give shared memory.
             walls += ["--dev-bind", device, device]
         walls += ["--symlink", "/tmp/.input", "/dev/stdin", "--symlink", "/tmp/.output", "/dev/stdout"]
+        walls += ["--symlink", "/tmp", "/dev/shm"]  # For multiprocessing's locks, within that folder's size.
         # Room for a program, its input, which may come packed, and its output.
         walls += ["--size", str(2 * self._settings.output_mb * _MIB + 8 * job_bytes), "--tmpfs", "/tmp"]
         return [*walls, "--remount-ro", "/", "--chdir", "/tmp"]

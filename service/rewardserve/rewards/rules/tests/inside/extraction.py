@@ -15,7 +15,7 @@ _FENCE = re.compile(
 _CODE_LINE = re.compile(
     r"^(?:(?:async def|def|class|import|from|for|while|if|try|with)\b|@|[\w, ]+ ?=|[\w.]+\()", re.MULTILINE
 )
-_READS_INPUT = re.compile(r"\binput\b|\bstdin\b|open\(0\)|\bos\.read\b")
+_READS_INPUT = re.compile(r"\binput\(|[=(] ?input\b|sys\.stdin|\bstdin\.|open\(0\)|\bos\.read\b")
 _WRITES_OUTPUT = re.compile(r"\bprint\b|\bstdout\b")
 _MOST_BLOCKS = 200
 

@@ -22,6 +22,8 @@ from rewardserve.rewards.rules.tests.inside.suite import Call, Suite, Unusable
 
 # Many sets' tests use these, and count on the solution to have imported them.
 _ALIASES = {"np": "numpy", "pd": "pandas", "nx": "networkx", "sp": "sympy", "plt": "matplotlib.pyplot"}
+_ALIASES |= {name: name for name in ("numpy", "pandas", "scipy", "sympy", "sklearn", "torch", "tensorflow", "jax")}
+_ALIASES |= {"tf": "tensorflow", "jnp": "jax.numpy", "npt": "numpy.testing", "mock": "unittest.mock"}
 _LIBRARY = {
     **dict.fromkeys(["isclose", "fabs", "inf", "nan", "pi", "sqrt", "floor", "ceil"], "math"),
     **dict.fromkeys(["Counter", "OrderedDict", "defaultdict", "deque"], "collections"),

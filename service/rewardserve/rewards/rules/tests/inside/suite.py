@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+import textwrap
 from contextlib import suppress
 from typing import Any
 
@@ -63,7 +64,7 @@ class Suite:
     def _read(self, value: Any) -> list[Test]:
         value = _decoded(value)
         if isinstance(value, str):
-            return [value]
+            return [textwrap.dedent(value) if value[:1] in (" ", "\t") else value]
         if isinstance(value, list):
             return [test for entry in value for test in self._read(entry)]
         if not isinstance(value, dict):
