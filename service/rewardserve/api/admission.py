@@ -2,8 +2,9 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 
 from starlette.requests import Request
 
@@ -18,12 +19,23 @@ _PROGRESS_BYTES = 2**16
 _STALL_SECONDS, _CROWDED_STALL_SECONDS = 20, 3
 
 
+@dataclass(eq=False, slots=True)
+class _Upload:
+    task: asyncio.Task[object] | None
+    size: int = 0
+    size_at_last_progress: int = 0
+    still_seconds: int = 0
+    stalled: bool = False
+
+
 class Admission:
     def __init__(self, options: ServerOptions, traffic: Traffic) -> None:
         self._key = options.api_key.get_secret_value().encode() if options.api_key else None
         self._queue_bytes = options.queue_mb * 2**20
         self._body_mb = min(options.max_body_mb, options.queue_mb)
         self._traffic = traffic
+        self._uploads: set[_Upload] = set()
+        self._watch: asyncio.TimerHandle | None = None
 
     @asynccontextmanager
     async def body(self, http: Request) -> AsyncIterator[bytes]:
@@ -33,47 +45,43 @@ class Admission:
             return
         self._check_caller(http)
         self._check_size(int(http.headers.get("content-length", 0)))
-        chunks: list[bytes] = []
-        size = 0
+        upload = _Upload(asyncio.current_task())
         try:
-            async with self._while_it_moves(lambda: size):
-                async for chunk in http.stream():
-                    chunks.append(chunk)
-                    size += len(chunk)
-                    self._traffic.add_bytes(len(chunk))
-                    self._check_size(size)
-                    if chunk and self._traffic.held_bytes > self._queue_bytes:
-                        raise Overloaded("the queue is full")
-            body = b"".join(chunks)
-            chunks.clear()
-            yield body
+            yield await self._read(http, upload)
         finally:
-            self._traffic.add_bytes(-size)
+            self._traffic.add_bytes(-upload.size)
 
-    @asynccontextmanager
-    async def _while_it_moves(self, received: Callable[[], int]) -> AsyncIterator[None]:
-        """Ends an upload that stalls or drips, and soon if others need its room. Our own pauses do not count."""
-        loop = asyncio.get_running_loop()
-        timer: asyncio.TimerHandle
-
-        def look(at_last_progress: int, still: int) -> None:
-            nonlocal timer
-            if received() >= at_last_progress + _PROGRESS_BYTES:
-                at_last_progress, still = received(), 0
-            crowds = received() > _PROGRESS_BYTES and self._traffic.held_bytes > self._queue_bytes / 2
-            if still >= (_CROWDED_STALL_SECONDS if crowds else _STALL_SECONDS):
-                deadline.reschedule(0)
-            else:
-                timer = loop.call_later(1, look, at_last_progress, still + 1)
-
-        timer = loop.call_later(1, look, 0, 1)
+    async def _read(self, http: Request, upload: _Upload) -> bytes:
+        chunks = []
+        self._uploads.add(upload)
+        self._watch = self._watch or asyncio.get_running_loop().call_later(1, self._end_stalled)
         try:
-            async with asyncio.timeout(None) as deadline:
-                yield
-        except TimeoutError:
-            raise Stalled("the body stopped arriving; send it again") from None
+            async for chunk in http.stream():
+                chunks.append(chunk)
+                upload.size += len(chunk)
+                self._traffic.add_bytes(len(chunk))
+                self._check_size(upload.size)
+                if chunk and self._traffic.held_bytes > self._queue_bytes:
+                    raise Overloaded("the queue is full")
+        except asyncio.CancelledError:
+            if upload.stalled and upload.task and not upload.task.uncancel():
+                raise Stalled("the body stopped arriving; send it again") from None
+            raise
         finally:
-            timer.cancel()
+            self._uploads.remove(upload)
+        return b"".join(chunks)
+
+    def _end_stalled(self) -> None:
+        """Once a second, for all uploads: a timer for each would slow small calls. Our own pauses do not count."""
+        crowded = self._traffic.held_bytes > self._queue_bytes / 2
+        for upload in self._uploads:
+            upload.still_seconds += 1
+            if upload.size >= upload.size_at_last_progress + _PROGRESS_BYTES:
+                upload.size_at_last_progress, upload.still_seconds = upload.size, 0
+            is_in_the_way = crowded and upload.size > _PROGRESS_BYTES
+            if upload.task and upload.still_seconds >= (_CROWDED_STALL_SECONDS if is_in_the_way else _STALL_SECONDS):
+                upload.stalled = upload.task.cancel()
+        self._watch = asyncio.get_running_loop().call_later(1, self._end_stalled) if self._uploads else None
 
     def _check_caller(self, http: Request) -> None:
         if self._key:
