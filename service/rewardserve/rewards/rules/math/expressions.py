@@ -4,21 +4,22 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from rewardserve.rewards.rules.math.notation import FUNCTIONS, IN_BRACES
 from rewardserve.rewards.rules.math.units import is_unit_word
 
-_GROUP = r"\{(?:[^{}]++|\{(?:[^{}]++|\{[^{}]*+\})*+\})*+\}"
+_GROUP = rf"\{{{IN_BRACES}\}}"
+_CLOSING_DELIMITER = re.compile(r"\s*+(?:\$\$?|\\[)\]])")
 _DELIMITED = (
     r"\$\$(?P<a>[^$]++)\$\$|\\\[(?P<b>(?:(?!\\[\[\]])\\?+.)++)\\\]|\\\((?P<c>(?:(?!\\[()])\\?+.)++)\\\)"
     # Of two prices, the second sign follows a space, or stands before a digit.
     r"|(?<![\\\d])\$(?!\d[^$\n]*+(?<= )\$)(?P<d>(?:[^$\\\n]|\\.)++)\$(?!\d)"
 )
-_NAMES = "sqrt|arcsin|arccos|arctan|sin|cos|tan|cot|log|ln|exp"
 _ATOM = "|".join(
     [
         rf"\\(?:text\w*+|mathrm|mbox|operatorname|begin|end)\s*+{_GROUP}",
         r"\\[a-zA-Z]++|\\[\\{}%$,;! ]",
         r"(?<![a-zA-Z])\d++[a-zA-Z]{0,2}+(?![a-zA-Z])|\d++",
-        rf"(?<![a-zA-Z])(?:(?:{_NAMES})(?= ?[(\d])|pi\b)",
+        rf"(?<![a-zA-Z])(?:(?:{FUNCTIONS})(?= ?[(\d])|pi\b)",
         r"(?<![a-zA-Z'’])(?![aAI] [a-z]{2}|I['’]|[ap]\.m\.)[a-zA-Z](?![a-zA-Z])",  # A letter that is no word.
         r"(?<![a-zA-Z])[a-zA-Z]{2,}+(?=[\d^_])\d*+|(?<=[a-zA-Z][-+*/^])[a-zA-Z]{2}\b",
         r"\.(?=\d)|[,;](?= ?[-\d\\($√a-z]|[A-Z])|:(?= ?\d)(?<=\d:)|(?<=\d) : (?=\d)|!(?= ?[-+*/=)}])",
@@ -62,19 +63,24 @@ def expressions(text: str, start: int, end: int) -> Iterator[Span]:
         span = _trimmed(text, found) if found["bare"] else Span(*found.span(), found[found.lastgroup])
         if span and span.text.strip():
             span = with_unit(text, span)
-            start = max(span.end, start if found["bare"] is None else span.end)
+            start = span.end
             yield span
 
 
 def with_unit(text: str, span: Span) -> Span:
     """With what follows it and is part of the answer: 5 km, 5 million, 5 squared."""
-    end, unit = span.end, ""
-    closing = re.match(r"\s*+(?:\$\$?|\\[)\]])", text[end : end + 9]) if text[end - 1] == "}" else None
-    end += closing.end() if closing else 0
+    end = past_delimiter(text, span.end) if text[span.end - 1] == "}" else span.end
+    unit = ""
     while length := _length_of_unit(text, end, first=not unit):
         unit += text[end : end + length].replace("**", "").replace("-", " ", text[end] == "-")
         end += length
     return Span(span.start, end, span.text + unit) if unit else span
+
+
+def past_delimiter(text: str, place: int) -> int:
+    """After the $ or the like that closes mathematics there, if one does."""
+    closing = _CLOSING_DELIMITER.match(text, place, place + 9)
+    return closing.end() if closing else place
 
 
 def _length_of_unit(text: str, place: int, first: bool) -> int:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from rewardserve.rewards.rules.math.expressions import Span, expressions, with_unit
+from rewardserve.rewards.rules.math.expressions import Span, expressions, past_delimiter, with_unit
 
 _LONGEST_ANSWER = 2000
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*+\{|\s++([^\s${}]++))")
@@ -74,7 +74,7 @@ def stated_answers(reply: str, in_words: bool = False) -> list[str]:
     if withdrawal := _WITHDRAWAL.match(reply, statements[-1].end):
         return final_answers(reply[withdrawal.end() :], in_words) or [withdrawal[0]]
     listed = [statements.pop()]
-    while statements and _is_listed(reply[statements[-1].end : listed[-1].start]):
+    while statements and _joins_statements(reply[statements[-1].end : listed[-1].start]):
         listed.append(statements.pop())
     return [span.text.strip() for span in (*reversed(listed), *_listed_after(reply, listed[0]))]
 
@@ -150,7 +150,7 @@ def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
     return found.end() if found else start
 
 
-def _is_listed(between: str) -> bool:
+def _joins_statements(between: str) -> bool:
     if _RETRACTION.search(between):
         return False
     *sentences, last = re.split(r"[.!?。]\s+|\n\n", between)
@@ -163,8 +163,7 @@ def _is_listed(between: str) -> bool:
 
 def _listed_after(reply: str, last: Span) -> Iterator[Span]:
     """The other guesses of "the answer is 4, or maybe 5"."""
-    closing = re.match(r"\s*+(?:\$\$?|\\[)\]])", reply[last.end : last.end + 9])
-    end = last.end + (closing.end() if closing else 0)
+    end = past_delimiter(reply, last.end)
     for span in islice(expressions(reply, end, end + _LONGEST_ANSWER), 20):
         between = reply[end : span.start]
         if not (_JOINERS.fullmatch(between) and re.search(r"[a-zA-Z或和、,]", between)) or "\n" in between:
@@ -192,13 +191,13 @@ def _last_expressions(reply: str) -> list[str]:
     listed = spans[-1:]
     for span in reversed(spans[:-1]):
         between = reply[span.end : listed[-1].start]
-        if not _are_listed(span.text, between, listed[-1].text):
+        if not _joins_expressions(span.text, between, listed[-1].text):
             break
         listed.append(span)
     return [span.text.strip() for span in reversed(listed)]
 
 
-def _are_listed(first: str, between: str, second: str) -> bool:
+def _joins_expressions(first: str, between: str, second: str) -> bool:
     if not _JOINERS.fullmatch(between) or re.fullmatch(r" (?:is|(?:could|might) be|to) ", between):
         return False
     if re.search(r"\b(?:or|and)\b|[或和]", between):

@@ -32,7 +32,9 @@ _SYMBOLS = str.maketrans(
 )
 _PARENTHESES = r"\(((?:[^()]++|\([^()]*+\))*+)\)"
 _NUMERAL = r"\d++(?:\.\d++)?"
-_FUNCTIONS = "sqrt|arcsin|arccos|arctan|sin|cos|tan|cot|log|ln|exp"
+_TEXT = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|it)|mbox)\s*"
+IN_BRACES = r"(?:[^{}]++|\{(?:[^{}]++|\{[^{}]*+\})*+\})*+"
+FUNCTIONS = "sqrt|arcsin|arccos|arctan|sin|cos|tan|cot|log|ln|exp"
 
 
 def _plain(text: str) -> str:
@@ -68,8 +70,8 @@ _DRESS = _compiled(
     (r"(?<!\\)\\[,;: ]|\\q?quad|~", " "),
     (r"\\[dtc]frac", r"\\frac"),
     (r"\\(?:boxed|fbox|mathbf|boldsymbol|bm|operatorname)\s*(?=\{)", r"\\text"),
-    (r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|it)|mbox)\s*\{((?:[^{}]++|\{(?:[^{}]++|\{[^{}]*+\})*+\})*+)\}", r" \1 "),
-    (r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|it)|mbox)\s*\{([^{}]*+)\}", r" \1 "),
+    (rf"{_TEXT}\{{({IN_BRACES})\}}", r" \1 "),
+    (rf"{_TEXT}\{{([^{{}}]*+)\}}", r" \1 "),  # One inside another.
     (r"\s+", " "),
     (r"\^ ?(?:\\circ|\{ ?\\circ ?\})|\\degree", "°"),
     (r"(?<=\d) ?(?:\^ ?\{? ?(?:st|nd|rd|th)\b(?: ?\})?|(?:st|nd|rd|th)\b)", ""),
@@ -81,7 +83,7 @@ _TYPED = _compiled(
     (r"\A(?:\\approx|=|(?:about|approximately)\b) ?", ""),
     (r"(?i)(?<![a-z\\])inf(?:inity)?\b", r"\\infty "),
     (r"(?<![A-Za-z\\])pi\b", r"\\pi "),
-    (rf"(?<![A-Za-z\\])({_FUNCTIONS})(?= ?[(\d{{])", r"\\\1"),
+    (rf"(?<![A-Za-z\\])({FUNCTIONS})(?= ?[(\d{{])", r"\\\1"),
     (r"(?<![\d.,(\[])(?<![(\[]-)[1-9]\d{0,2}(?:,\d{3})++(?![\d)\]]|,\d)", lambda found: found[0].replace(",", "")),
     (r"(?<![\d.])[1-9]\d{0,2}(?: \d{3})++(?![\d/])", lambda found: found[0].replace(" ", "")),
     (r"(?<![\w.])\.(?=\d)", "0."),

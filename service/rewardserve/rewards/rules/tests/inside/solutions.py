@@ -3,6 +3,7 @@
 import builtins
 import subprocess
 import sys
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -71,11 +72,8 @@ class Solution:
 
     def __init__(self, code: str, names: Names, job: dict[str, Any], attempt: Attempt) -> None:
         self._code, self._names, self._job, self._attempt = code, names, job, attempt
-        self._module: Any = None
 
     def lookup(self, name: str) -> Any:
-        if self._module is None:
-            self._load()
         try:
             return getattr(self._module, name)
         except AttributeError:
@@ -83,8 +81,6 @@ class Solution:
 
     def candidate(self) -> Any:
         name = self._names.entry_point or guess_entry_point(self._code)
-        if self._module is None:
-            self._load()
         if not hasattr(self._module, "Solution"):
             return self.lookup(name)
         return getattr(self.lookup("Solution")(), name, None) or self.lookup(name)
@@ -99,12 +95,13 @@ class Solution:
             sink.seek(0)
             return sink.read().decode(errors="replace")
 
-    def _load(self) -> None:
+    @cached_property
+    def _module(self) -> Any:
         process: Any = self._attempt.start("-c", self._job["loader"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         link = _Guarded(self._attempt, process)
         link.scope = vars(sys.modules[MODULE])
         try:
             process.stdin.write(bytes.fromhex(self._job["solver"]))
-            self._module = link.ask("load", self._names.prelude, self._code)
+            return link.ask("load", self._names.prelude, self._code)
         except Exception:
             self._attempt.end_as_process_did()
