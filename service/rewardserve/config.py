@@ -58,6 +58,10 @@ class ScoreOptions(Strict):
     """Whether the reply has details for each item. Default: true."""
     step_separator: str | None = Field(None, min_length=1)
     """Where a string is split into steps. Default: the checkpoint's own, or a blank line."""
+    reasoning: Literal["keep", "drop"] | None = None
+    """Whether a model or a judge sees the reasoning (the default), or only the actions and the answer."""
+    think_opened: bool | None = None
+    """Whether the policy's template opens <think>, so that a completion with no </think> was cut off in reasoning."""
 
 
 class RewardDefaults(ScoreOptions):

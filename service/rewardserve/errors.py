@@ -81,6 +81,10 @@ class BadReference(ItemError):
     type = "bad_reference"
 
 
+class UnknownRoute(ItemError):
+    type = "unknown_route"
+
+
 class NoVerdict(ItemError):
     type = "no_verdict"
 

@@ -1,6 +1,6 @@
 """What the routes give. These are plain dicts, so a reply with a million numbers is not checked one by one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12.
@@ -44,7 +44,10 @@ class Record(TypedDict):
 
 
 class Detail(TypedDict):
-    """`answer` is what a rule compared, and a `flag` says why it could not. A combination has `parts` and `flags`."""
+    """`answer` is what a rule compared, a `flag` says why it could not, and `extra` is from the user's function.
+
+    A combination has `parts`, `flags` and `extras`, by the name of each reward under it that scored the item.
+    """
 
     truncated: bool
     objectives: NotRequired[dict[str, float]]
@@ -52,8 +55,11 @@ class Detail(TypedDict):
     flag: NotRequired[str]
     passed: NotRequired[list[bool]]
     record: NotRequired[Record]
+    extra: NotRequired[dict[str, Any]]
+    route: NotRequired[str]
     parts: NotRequired[dict[str, float]]
     flags: NotRequired[dict[str, str]]
+    extras: NotRequired[dict[str, dict[str, Any]]]
     steps: NotRequired[list[Step]]
     tokens: NotRequired[Tokens]
     error: NotRequired[Error]
@@ -131,6 +137,7 @@ class ModelInfo(TypedDict):
     fingerprint: str
     defaults: dict[str, Any]
     parts: NotRequired[list[str]]
+    by: NotRequired[str]
     family: NotRequired[str]
     rendering: NotRequired[str]
     system: NotRequired[str]
@@ -165,3 +172,11 @@ def best_first(scores: Sequence[float | None], errors: Sequence[Error]) -> list[
     """Indices. Ties keep their order, and bad items come last."""
     bad = {error["index"] for error in errors} | {index for index, score in enumerate(scores) if score is None}
     return sorted(range(len(scores)), key=lambda index: (index in bad, -(scores[index] or 0)))
+
+
+def rewards_under(name: str, models: Mapping[str, ModelInfo]) -> list[ModelInfo]:
+    """That reward, and then its parts at any depth, each once."""
+    names = [name]
+    for each in names:
+        names += [part for part in models[each].get("parts", []) if part not in names]
+    return [models[each] for each in names]

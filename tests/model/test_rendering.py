@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from rewardserve.data.sample import Message, Sample, Steps
+from rewardserve.data.messages import Message
+from rewardserve.data.sample import Sample, Steps
 from rewardserve.errors import ItemError, TooLong
 from rewardserve.model.rendering.renderer import Renderer
 from rewardserve.model.spec import Spec
@@ -99,10 +100,10 @@ def test_reasoning_in_earlier_turns_of_a_completion_is_scored():
 
 
 @pytest.mark.parametrize("template", ["chatml", None])
-@pytest.mark.parametrize("field", [{"reasoning_content": "secret"}, {"tool_calls": [{"function": {"name": "f"}}]}])
-def test_a_field_that_the_template_would_drop_is_refused(template, field):
-    with pytest.raises(ItemError, match=next(iter(field))):
-        setup(template)[1].render(Sample("?", [Message(role="assistant", content="a", **field)]))
+def test_a_field_that_the_template_would_drop_is_written_into_the_turn(template):
+    reply = Message(role="assistant", content="a", reasoning_content="b", tool_calls=[{"function": {"name": "f"}}])
+    written = '<think>\nb\n</think>\n\na\n<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
+    assert setup(template)[1].render(Sample("?", [reply])).text == setup(template)[1].render(Sample("?", written)).text
 
 
 def test_an_empty_reply_is_scored_even_if_the_template_refuses_one():

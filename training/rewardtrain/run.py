@@ -19,7 +19,7 @@ from rewardtrain.loop import RewardTrainer, training_arguments
 from rewardtrain.models import frozen_head, whole_model
 from rewardtrain.settings import MECHANICAL, ONLY_FOR, Settings, TrainedKind
 from rewardtrain.start import find_start
-from rewardtrain.workplace import Workplace
+from rewardtrain.workplace import DATA, Workplace
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +44,9 @@ def train(kind: TrainedKind, settings: Settings) -> None:
     if settings.bf16 is None:
         settings = settings.model_copy(update={"bf16": choose_dtype("auto", device) == torch.bfloat16})
     with arguments.main_process_first(local=False):
-        identity = {"kind": kind, "number of processes": arguments.world_size, "content of the data": _digest(examples)}
-        workplace.claim(identity | settings.model_dump(mode="json", exclude=MECHANICAL))
+        identity = {"kind": kind, "number of processes": arguments.world_size, DATA: _digest(examples)}
+        identity |= settings.model_dump(mode="json", exclude=MECHANICAL)
+        workplace.claim(identity, has_rich_chats=not all(row.is_plain for row in rows))
     allocator.keep_freed_memory()
     set_seed(settings.seed)
     try:

@@ -12,7 +12,10 @@ from rewardserve.errors import SetupError
 
 log = logging.getLogger(__name__)
 
+DATA = "content of the data"
 _RUN_FILE, _WHOLE_MARK = "run.json", "whole"
+# The data is known by a digest of its tokens. Rendering 1 wrote reasoning, tools and calls in other ways.
+_RENDERING = 2
 
 
 class Workplace:
@@ -26,13 +29,16 @@ class Workplace:
         marks = self.folder.glob(f"checkpoint-*/{_WHOLE_MARK}")
         return max((mark.parent for mark in marks), key=lambda path: int(path.name.split("-")[1]), default=None)
 
-    def claim(self, run: dict[str, Any]) -> None:
+    def claim(self, run: dict[str, Any], has_rich_chats: bool) -> None:
         """`run` is all that decides the weights. Only the same run may go on from a state that is here."""
         file = self.folder / _RUN_FILE
         try:
             if state := self.last_state():
                 earlier = json.loads(file.read_bytes())
-                if changed := [name for name, value in run.items() if earlier.get(name) != value]:
+                changed = [name for name, value in run.items() if earlier.get(name) != value]
+                if changed == [DATA] and has_rich_chats and earlier.get("rendering", 1) < _RENDERING:
+                    log.warning("this version renders reasoning and tools anew, so it cannot check the data")
+                elif changed:
                     raise SetupError(
                         f"{self.folder} holds an interrupted run with another {changed[0]}; go on with the same "
                         "settings, or delete that folder"
@@ -42,7 +48,7 @@ class Workplace:
             if self.folder.exists() and not file.exists() and any(self.folder.iterdir()):
                 raise SetupError(f"{self.folder} is in the way; choose another --output")
             self.folder.mkdir(parents=True, exist_ok=True)
-            file.write_text(json.dumps(run, indent=2), "utf-8")
+            file.write_text(json.dumps(run | {"rendering": _RENDERING}, indent=2), "utf-8")
         except (OSError, ValueError) as error:
             raise SetupError(f"cannot use {self.folder}: {error}") from None
 

@@ -21,7 +21,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 
 from rewardserve.engine.protocol import EngineStatus
 from rewardserve.errors import ItemError
-from rewardserve.rewards.protocol import Scores
+from rewardserve.rewards.protocol import Score, Scores
 
 _SECONDS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
 _TOKENS = tuple(4**power for power in range(9))
@@ -54,6 +54,8 @@ class Metrics:
         self._seconds = histogram("request_seconds", "Time to answer a request.", ["route"], buckets=_SECONDS)
         self._scores = histogram("score", "Scores that a reward gave.", ["model"], buckets=_SCORES)
         self._items = counter("items", "Items in answered requests, by outcome.", ["model", "outcome"])
+        self._route_items = counter("route_items", "A route reward's items.", ["model", "route", "outcome"])
+        self._route_scores = histogram("route_score", "A route reward's scores.", ["model", "route"], buckets=_SCORES)
         self._errors = counter("errors", "Requests that failed, by the error's type.", ["type"])
         self._stages = histogram(
             "stage_seconds", "A request's time before its model ran.", ["model", "stage"], buckets=_SECONDS
@@ -91,7 +93,7 @@ class Metrics:
 
     def scored(self, model: str, results: Scores) -> None:
         """Tokens are counted under the model that ran them, and not again under a combination."""
-        for name, part in results.parts.items():
+        for name, part in results.parts:
             self.scored(name, part)
         if not results.parts:
             self._input_tokens(model).inc(results.input_tokens)
@@ -99,15 +101,24 @@ class Metrics:
         for stage, seconds in results.seconds.items():
             self._stages(model, stage).observe(seconds)
         for item in results.items:
-            if isinstance(item, ItemError):
-                self._items(model, item.type).inc()
-            else:
-                self._items(model, item.flag or ("truncated" if item.truncated else "scored")).inc()
+            self._items(model, _outcome(item)).inc()
+            if isinstance(item, Score):
                 self._scores(model).observe(item.value)
+        for route, item in zip(results.routes, results.items, strict=False):
+            if route is not None:
+                self._route_items(model, route, _outcome(item)).inc()
+                if isinstance(item, Score):
+                    self._route_scores(model, route).observe(item.value)
 
     def batch(self, backbone: str, tokens: int, seconds: float) -> None:
         self._batch_tokens(backbone).observe(tokens)
         self._batch_seconds(backbone).observe(seconds)
+
+
+def _outcome(item: Score | ItemError) -> str:
+    if isinstance(item, ItemError):
+        return item.type
+    return item.flag or ("truncated" if item.truncated else "scored")
 
 
 def exposition(families: Iterable[Metric]) -> bytes:

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from rewardserve.config import ScoreOptions, Strict
-from rewardserve.data.sample import Completion, Prompt, Sample, check_nesting
+from rewardserve.data.messages import Tools, check_nesting
+from rewardserve.data.sample import Completion, Prompt, Sample
 from rewardserve.errors import TooLarge
 
 MAX_ITEMS = 65_536
@@ -24,9 +25,9 @@ class Context(Strict):
     reference: Json = None
     """The right answer, or tests. Models do not read it."""
     metadata: Json = None
-    """Anything else about the prompt. Models do not read it."""
-    tools: list[dict[str, Any]] | None = None
-    """Tool schemas for the chat template."""
+    """Anything else about the prompt, for a route or a function. Models do not read it."""
+    tools: Tools = None
+    """The schemas of the tools that the policy had."""
     chat_template_kwargs: dict[str, Any] | None = None
     """Variables for the chat template."""
 

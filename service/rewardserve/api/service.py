@@ -46,13 +46,20 @@ class Service:
         """For a foreign client, which can set only the URL: its query may name the model and the fingerprint."""
         return self.find(http, http.query_params.get("model", name or None), http.query_params.get("fingerprint"))
 
+    def options(self, reward: Reward, asked: ScoreOptions) -> ScoreOptions:
+        """With what the policy's template tells, where neither the request nor the reward says."""
+        is_unsaid = asked.think_opened is None and reward.settings.think_opened is None
+        if is_unsaid and self._policy and self._policy.opens_think:
+            return asked.model_copy(update={"think_opened": True})
+        return asked
+
     async def score(
         self, http: Request, reward: Reward, samples: Sequence[Sample], asked: ScoreOptions
     ) -> scoring.Scored:
         http.state.fingerprint = reward.fingerprint
-        scored = await while_connected(http, scoring.score(reward, samples, asked))
+        scored = await while_connected(http, scoring.score(reward, samples, self.options(reward, asked)))
         self.metrics.scored(reward.name, scored.results)
-        if reward.settings.failure_score is not None:
+        if scoring.has_failure_score(reward):
             items = enumerate(scored.results.items)
             self._failures.add(
                 reward.name, scored.scores, {n: item.type for n, item in items if isinstance(item, ItemError)}
@@ -63,7 +70,7 @@ class Service:
         self, http: Request, reward: Reward, samples: Sequence[Sample]
     ) -> tuple[scoring.Scored, list[float]]:
         """For a protocol that has no null: a bad item gets the reward's failure score, or fails the request."""
-        on_error = "fail" if reward.settings.failure_score is None else None
+        on_error = None if scoring.has_failure_score(reward) else "fail"
         asked = ScoreOptions.model_validate({"on_error": on_error, "details": False, "normalize": "none"})
         scored = await self.score(http, reward, samples, asked)
         for index, item in enumerate(scored.results.items):
@@ -73,8 +80,9 @@ class Service:
 
     def policy(self, reward: Reward) -> Policy:
         """If none was named, text is understood only in the reward model's own template, or in none."""
-        if self._policy:
-            return self._policy
+        return self._policy or self.own_template(reward)
+
+    def own_template(self, reward: Reward) -> Policy:
         if (renderer := getattr(reward, "renderer", None)) is None:
             return Policy(None, assumed=True)
         if renderer not in self._assumed:

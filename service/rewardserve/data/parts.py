@@ -3,15 +3,13 @@
 import re
 from typing import NamedTuple
 
-OPEN, CLOSE = "<think>", "</think>"
+from rewardserve.data.inline import CLOSE, OPEN, paragraphs
+from rewardserve.data.messages import Turn
+
 # In quotes it is spoken of, as in code that parses such tags.
-_OPENED = re.compile(r"(?<![\"'`])<think>")
-_LATER_REASONING = re.compile(rf"{_OPENED.pattern}(.*?)(</think>|\Z)", re.DOTALL)
-# gpt-oss's channels, with their control tokens or decoded without them.
-_ANALYSIS = re.compile(r"\s*+(?:<\|start\|>assistant)?<\|channel\|>analysis<\|message\|>|analysis(?=[A-Z])")
-_FINAL = re.compile(r"(?:<\|end\|><\|start\|>assistant)?<\|channel\|>final<\|message\|>|assistantfinal")
+_LATER_REASONING = re.compile(r"(?<![\"'`])<think>(.*?)(</think>\n*|\Z)", re.DOTALL)
 # A rollout that was decoded as one text holds its calls and their results, with the roles' names between them.
-_TOOL_RESULT = re.compile(r"</tool_response>(?:\s*+assistant\n)?")
+_THROUGH_LAST_RESULT = re.compile(r".*</tool_response>(?:\s*+assistant\n)?", re.DOTALL)
 _TOOL_CALL = re.compile(r"(?<![\"'`])<(tool_call|tool_response)>.*?(?:</\1>|\Z)", re.DOTALL)
 
 
@@ -21,31 +19,58 @@ class Parts(NamedTuple):
     """Empty if the reasoning never ends."""
 
 
-def split_turn(content: str, reasoning: str = "") -> Parts:
-    """`reasoning` is what the turn has in a field of its own."""
-    if "<" not in content and not content.startswith("analysis"):
-        return Parts(reasoning, content)
-    first, answer = Parts(reasoning, content) if reasoning else _split_first(content)
-    reasonings = [first]
-    for found in _LATER_REASONING.finditer(answer):
-        reasonings.append(found[1])
-        if not found[2]:
-            return Parts(_joined(reasonings), "")
-    *earlier_turns, answer = _TOOL_RESULT.split(_LATER_REASONING.sub("", answer))
-    if earlier_turns:
-        last, answer = _split_first(answer)
-        reasonings.append(last)
-    return Parts(_joined(reasonings), _TOOL_CALL.sub("", answer))
+def split_turn(turn: Turn) -> Parts:
+    if "<" not in turn["content"]:
+        return Parts(turn.get("reasoning_content", ""), turn["content"])
+    reasoning, actions, rest = _split(turn)
+    more, rest = _split_first(rest) if actions else ("", rest)
+    return Parts(paragraphs(reasoning, more), _TOOL_CALL.sub("", rest))
+
+
+def without_reasoning(turn: Turn) -> Turn:
+    if turn["role"] != "assistant":
+        return turn
+    _, actions, rest = _split(turn)
+    return {name: value for name, value in turn.items() if name != "reasoning_content"} | {"content": actions + rest}
+
+
+def with_reasoning_apart(turn: Turn) -> Turn:
+    """The think block that an assistant's text opens with goes into its field."""
+    if turn["role"] != "assistant" or not turn["content"].lstrip().startswith(OPEN):
+        return turn
+    reasoning, _, answer = turn["content"].partition(OPEN)[2].partition(CLOSE)
+    apart = turn | {"content": answer.lstrip("\n")}
+    return apart | {"reasoning_content": reasoning.strip("\n")} if reasoning.strip("\n") else apart
+
+
+def with_opening(text: str, may_be_cut_off: bool) -> str:
+    """With the tag that the policy's template opened."""
+    reasoning, closed, _ = text.partition(CLOSE)
+    if not text.strip() or reasoning.lstrip().startswith(OPEN) or not (closed or may_be_cut_off):
+        return text
+    return f"{OPEN}\n" + text.lstrip("\n")
+
+
+def _split(turn: Turn) -> tuple[str, str, str]:
+    """Its reasoning, its text up to the last tool result in that, and the rest."""
+    first, text = turn.get("reasoning_content", ""), turn["content"]
+    if not first:
+        first, text = _split_first(text)
+    later = _LATER_REASONING.findall(text)
+    text = _LATER_REASONING.sub("", text)
+    actions = found[0] if (found := _THROUGH_LAST_RESULT.match(text)) else ""
+    is_cut_off = bool(later) and not later[-1][1]
+    return (
+        paragraphs(first, *(reasoning for reasoning, _ in later)),
+        actions,
+        "" if is_cut_off else text[len(actions) :],
+    )
 
 
 def _split_first(content: str) -> Parts:
     """Reasoning ends at the first closing tag, so a second one hides nothing. The template may have opened it."""
-    if opening := _ANALYSIS.match(content):
-        reasoning, *answer = _FINAL.split(content[opening.end() :], maxsplit=1)
-        return Parts(reasoning, "".join(answer).removesuffix("<|return|>"))
     before, closed, after = content.partition(CLOSE)
-    return Parts(before.replace(OPEN, "", 1), after) if closed else Parts("", content)
-
-
-def _joined(reasonings: list[str]) -> str:
-    return "\n\n".join(filter(None, reasonings))
+    lead, opened, _ = before.partition(OPEN)
+    if not closed or (opened and "</tool_response>" in lead):  # Then the first turn had none.
+        return Parts("", content)
+    return Parts(before.replace(OPEN, "", 1), after.lstrip("\n"))

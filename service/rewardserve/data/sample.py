@@ -1,55 +1,23 @@
 """One prompt and one completion, as callers and training files give them."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import Field, Tag
 
 from rewardserve.config import Strict
-from rewardserve.data.parts import Parts, split_turn
+from rewardserve.data.channels import with_channels_read
+from rewardserve.data.inline import spelt_out, with_reasoning
+from rewardserve.data.messages import Message, Text, Turn, either
+from rewardserve.data.parts import Parts, split_turn, with_opening, without_reasoning
 from rewardserve.errors import InvalidText
 
 T = TypeVar("T")
 
-MAX_NESTING = 64
 _SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-def _shape(value: object) -> str:
-    """Picks a union's branch by the JSON type, so that an error speaks of that branch alone."""
-    if isinstance(value, str):
-        return "<text>"
-    if isinstance(value, list):
-        return "<list>"
-    return "<object>" if isinstance(value, dict | Steps) else "<other>"
-
-
-def _either(expected: str) -> Discriminator:
-    return Discriminator(_shape, custom_error_type="shape", custom_error_message=f"should be {expected}")
-
-
-class TextPart(Strict):
-    type: Literal["text"]
-    text: str
-
-
-Text = Annotated[str, Tag("<text>")]
-Content = Annotated[Text | Annotated[list[TextPart], Tag("<list>")], _either("a string or text parts")]
-
-
-class Message(Strict):
-    """An OpenAI-style message."""
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content | None = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
-    tool_call_id: str | None = None
 
 
 def valid_text(text: str) -> str:
@@ -58,24 +26,15 @@ def valid_text(text: str) -> str:
     return text
 
 
-def check_nesting(value: T, depth: int = 0) -> T:
-    if isinstance(value, list | dict):
-        if depth >= MAX_NESTING:
-            raise ValueError(f"it is nested more than {MAX_NESTING} deep")
-        for entry in value.values() if isinstance(value, dict) else value:
-            check_nesting(entry, depth + 1)
-    return value
-
-
 class Steps(Strict):
     steps: list[str]
 
 
 Messages = Annotated[list[Message], Field(max_length=10_000), Tag("<list>")]
-Prompt = Annotated[Text | Messages, _either("a string or a list of messages")]
+Prompt = Annotated[Text | Messages, either("a string or a list of messages")]
 Completion = Annotated[
     Text | Messages | Annotated[Steps, Tag("<object>")],
-    _either('a string, a list of messages or {"steps": [...]}'),
+    either('a string, a list of messages or {"steps": [...]}'),
 ]
 
 
@@ -101,19 +60,36 @@ class Sample:
     """Whether a head that scores tokens is read at the prompt's too."""
     as_sent: str | None = None
     """The completion's one text, where its turns were read from that. The policy may have spelt them all."""
+    think_opened: bool | None = None
+    """Whether the completion lacks a <think> that the policy's template opened. None leaves that to the options."""
+    drop_reasoning: bool = False
 
     @property
     def question(self) -> str:
         """The prompt's last user turn."""
         if isinstance(self.prompt, str):
             return self.prompt
-        return next((_text(message) for message in reversed(self.prompt) if message.role == "user"), "")
+        return next((message.text for message in reversed(self.prompt) if message.role == "user"), "")
 
     @property
-    def replies(self) -> list[dict[str, Any]]:
+    def replies(self) -> list[Turn]:
         """The completion, as turns."""
         given = self.completion
-        return as_turns("\n\n".join(given.steps) if isinstance(given, Steps) else given, "assistant")
+        if isinstance(given, Steps):
+            return as_turns("\n\n".join(given.steps), "assistant")
+        turns = as_turns(given, "assistant")
+        if self.think_opened:
+            places = [place for place, turn in enumerate(turns) if turn["role"] == "assistant"]
+            for place in places:
+                if "reasoning_content" not in turns[place]:
+                    is_raw = isinstance(given, str) or not given[place].was_parsed
+                    content = with_opening(turns[place]["content"], may_be_cut_off=is_raw and place == places[-1])
+                    turns[place] = turns[place] | {"content": content}
+        return turns
+
+    def shown(self, turns: list[Turn]) -> list[Turn]:
+        """Its prompt's or its completion's turns, as a model or a judge gets them."""
+        return list(map(without_reasoning, turns)) if self.drop_reasoning else turns
 
     @property
     def text(self) -> str:
@@ -121,27 +97,30 @@ class Sample:
         return "\n\n".join(with_reasoning(turn) for turn in self.replies if turn["role"] == "assistant")
 
     @property
-    def last_turn(self) -> dict[str, Any]:
+    def last_turn(self) -> Turn:
         """The assistant's last, or an empty one."""
-        if isinstance(self.completion, str):
-            return {"content": self.completion}
         return next((turn for turn in reversed(self.replies) if turn["role"] == "assistant"), {"content": ""})
 
     @property
     def parts(self) -> Parts:
-        turn = self.last_turn
-        return split_turn(turn["content"], turn.get("reasoning_content", ""))
+        return split_turn(self.last_turn)
 
     @property
     def written(self) -> str:
         """All that the assistant wrote, with its tool calls."""
-        if self.as_sent is not None:
-            return self.as_sent
-        return "\n\n".join(spelt_out(turn) for turn in self.replies if turn["role"] == "assistant")
+        return _written(self.replies) if self.as_sent is None else self.as_sent
+
+    @property
+    def written_as_shown(self) -> str:
+        return _written(self.shown(self.replies)) if self.drop_reasoning else self.written
 
     @property
     def empty(self) -> bool:
-        return not (self.verbatim or self.written.strip())
+        return not (self.verbatim or self.written_as_shown.strip())
+
+
+def _written(turns: list[Turn]) -> str:
+    return "\n\n".join(spelt_out(turn) for turn in turns if turn["role"] == "assistant")
 
 
 def common_start(one: Sequence[T], other: Sequence[T]) -> int:
@@ -150,8 +129,8 @@ def common_start(one: Sequence[T], other: Sequence[T]) -> int:
 
 
 def prompt_key(sample: Sample) -> str:
-    """Equal for samples of one prompt. A string and the one user message that it stands for are the same."""
-    return repr((as_turns(sample.prompt, "user"), sample.tools))
+    """Equal for samples of one prompt, however that is spelt."""
+    return repr(([(turn["role"], spelt_out(turn)) for turn in as_turns(sample.prompt, "user")], sample.tools))
 
 
 def prompt_groups(samples: Sequence[Sample]) -> list[list[int]]:
@@ -165,25 +144,18 @@ def prompt_groups(samples: Sequence[Sample]) -> list[list[int]]:
     return list(groups.values())
 
 
-def as_turns(side: Prompt, role: str) -> list[dict[str, Any]]:
-    """Messages as chat templates take them, with string content. A string is one turn by `role`."""
-    if isinstance(side, str):
-        return [{"role": role, "content": side}]
-    return [{**message.model_dump(exclude_none=True), "content": _text(message)} for message in side]
+def as_turns(side: Prompt, role: str) -> list[Turn]:
+    """A string is one turn by `role`."""
+    turns = [{"role": role, "content": side}] if isinstance(side, str) else [message.turn for message in side]
+    return [with_channels_read(turn) if turn["role"] == "assistant" else turn for turn in turns]
 
 
-def spelt_out(turn: dict[str, Any]) -> str:
-    """A turn as one text. What came apart from its content is put back in the tags that policies write."""
-    calls = (json.dumps(call.get("function", call), ensure_ascii=False) for call in turn.get("tool_calls", []))
-    return with_reasoning(turn) + "".join(f"<tool_call>{call}</tool_call>" for call in calls)
-
-
-def with_reasoning(turn: dict[str, Any]) -> str:
-    reasoning, content = turn.get("reasoning_content"), str(turn["content"])
-    return f"<think>{reasoning}</think>{content}" if reasoning else content
-
-
-def _text(message: Message) -> str:
-    if isinstance(message.content, list):
-        return "".join(part.text for part in message.content)
-    return message.content or ""
+def completion_start(messages: list[Message]) -> int:
+    """In a whole conversation: at the last message, or at the first call since the user last spoke."""
+    start = len(messages) - 1
+    for place in reversed(range(start)):
+        if messages[place].role == "user":
+            break
+        if "tool_calls" in messages[place].turn:
+            start = place
+    return start

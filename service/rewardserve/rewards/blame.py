@@ -7,13 +7,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 from rewardserve.data.sample import Sample, prompt_key
-from rewardserve.errors import BadReference, FunctionFailed, ItemError
+from rewardserve.errors import BadReference, FunctionFailed, ItemError, UnknownRoute
 from rewardserve.rewards.protocol import Scores
 
 # Two, so that a pairwise judge has something to compare.
 _HARMLESS = ("0", "1")
 # A plain ItemError is a kind of message that the checkpoint cannot take.
-_NEVER_THE_COMPLETIONS = (BadReference, ItemError)
+_NEVER_THE_COMPLETIONS = (BadReference, UnknownRoute, ItemError)
 
 
 async def other_faults(
@@ -50,7 +50,7 @@ def _contexts(samples: Sequence[Sample], indices: list[int]) -> list[list[int]]:
 
 
 def _with_completion(sample: Sample, text: str) -> Sample:
-    return replace(sample, completion=text, verbatim=None, as_sent=None)
+    return replace(sample, completion=text, verbatim=None, as_sent=None, think_opened=False)
 
 
 def _explains(trial: ItemError, error: ItemError) -> bool:

@@ -14,7 +14,7 @@ _TYPES = {
     "model": "models.settings",
     **{name: f"rules.{name}" for name in ("exact", "format", "length", "math", "python", "tests")},
     **{name: f"judges.{name}" for name in ("pairwise", "rubric", "verifier")},
-    **{name: f"combinations.{name}" for name in ("ensemble", "sum")},
+    **{name: f"combinations.{name}" for name in ("ensemble", "route", "sum")},
 }
 
 

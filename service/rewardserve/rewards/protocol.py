@@ -34,8 +34,10 @@ class Scores:
     computed_tokens: int = 0
     seconds: Mapping[str, float] = field(default_factory=dict)
     """By stage, before the model ran."""
-    parts: Mapping[str, "Scores"] = field(default_factory=dict)
-    """For a combination, the results of everything under it."""
+    parts: Sequence[tuple[str, "Scores"]] = ()
+    """For a combination, the name and the results of everything under it."""
+    routes: Sequence[str | None] = ()
+    """For a route, which way each item went."""
 
 
 class Reward(Protocol):
@@ -50,6 +52,14 @@ class Reward(Protocol):
         """What its entry in `/models` has beyond the above."""
 
     async def score(self, samples: Sequence[Sample], options: ScoreOptions) -> Scores: ...
+
+
+class Router(Protocol):
+    """What a reward of the kind "route" has too."""
+
+    parts: Mapping[str, Reward]
+
+    def part_for(self, sample: Sample) -> Reward | None: ...
 
 
 class RewardSettings(RewardDefaults):

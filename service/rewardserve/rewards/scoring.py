@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 from rewardserve.advantages import advantages
 from rewardserve.config import ScoreOptions
 from rewardserve.data.sample import Sample, prompt_groups
 from rewardserve.errors import EmptyCompletion, ItemError, NonFiniteScore
 from rewardserve.rewards.blame import other_faults
-from rewardserve.rewards.protocol import Reward, RewardSettings, Score, Scores
+from rewardserve.rewards.protocol import Reward, RewardSettings, Router, Score, Scores
 
 _OPTIONS = tuple(ScoreOptions.model_fields)
 
@@ -27,29 +28,45 @@ class Scored:
 def with_defaults(reward: Reward, asked: ScoreOptions) -> ScoreOptions:
     options = {name: getattr(reward.settings, name) for name in _OPTIONS}
     options |= {name: value for name in _OPTIONS if (value := getattr(asked, name)) is not None}
-    if _failure_score(reward, asked) is not None:
+    if asked.on_error is None and has_failure_score(reward):
         options["on_error"] = "null"
     return ScoreOptions(**options)
+
+
+def as_read(samples: Sequence[Sample], options: ScoreOptions) -> Sequence[Sample]:
+    """With the options that say how their reasoning is read."""
+    drop = options.reasoning == "drop"
+    if not (drop or options.think_opened):
+        return samples
+    return [replace(each, drop_reasoning=drop, think_opened=_is_opened(each, options)) for each in samples]
+
+
+def _is_opened(sample: Sample, options: ScoreOptions) -> bool | None:
+    if sample.think_opened is not None:
+        return sample.think_opened
+    variables = sample.chat_template_kwargs or {}
+    return options.think_opened and all(variables.get(name) is not False for name in ("enable_thinking", "thinking"))
 
 
 async def score(reward: Reward, samples: Sequence[Sample], asked: ScoreOptions) -> Scored:
     options = with_defaults(reward, asked)
 
     async def run(some: Sequence[Sample]) -> Scores:
-        return finished(reward, await reward.score(some, options), some, options)
+        read = as_read(some, options)
+        return finished(reward, await reward.score(read, options), read, options)
 
-    results, failure_score = await run(samples), _failure_score(reward, asked)
-    faults = {} if failure_score is None else await other_faults(samples, results, run)
+    results, may_stand_in = await run(samples), asked.on_error is None and has_failure_score(reward)
+    faults = await other_faults(samples, results, run) if may_stand_in else {}
     scores: list[float | None] = []
     for index, result in enumerate(results.items):
         if not isinstance(result, ItemError):
             scores.append(result.value)
-        elif failure_score is not None and index not in faults:
-            scores.append(failure_score)
+        elif may_stand_in and index not in faults and (stand_in := _failure_score(reward, samples[index])) is not None:
+            scores.append(stand_in)
         elif (asked.on_error or reward.settings.on_error) == "null":
             scores.append(None)
         else:
-            raise (_explained(faults[index]) if faults else result).at(index)
+            raise (_explained(faults[index]) if index in faults else result).at(index)
     if options.normalize in (None, "none"):
         return Scored(reward, options, results, scores, None)
     relative = list(scores)
@@ -80,8 +97,20 @@ def _scaled(item: Score | ItemError, settings: RewardSettings) -> Score | ItemEr
     return item if value == item.value else replace(item, value=value)
 
 
-def _failure_score(reward: Reward, asked: ScoreOptions) -> float | None:
-    return reward.settings.failure_score if asked.on_error is None else None
+def has_failure_score(reward: Reward) -> bool:
+    """For some of its items, at least."""
+    routed = cast(Router, reward).parts.values() if reward.kind == "route" else ()
+    return reward.settings.failure_score is not None or any(map(has_failure_score, routed))
+
+
+def _failure_score(reward: Reward, sample: Sample) -> float | None:
+    """Tasks differ in scale, so a route that has none takes its part's."""
+    if reward.settings.failure_score is not None or reward.kind != "route":
+        return reward.settings.failure_score
+    part = cast(Router, reward).part_for(sample)
+    if part is None or (theirs := _failure_score(part, sample)) is None:
+        return None
+    return scaled.value if isinstance(scaled := _scaled(Score(theirs), reward.settings), Score) else None
 
 
 def _explained(error: ItemError) -> ItemError:

@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from rewardserve.data.sample import Message, common_start
+from rewardserve.data.messages import Message, Part
+from rewardserve.data.sample import common_start
 
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_call": "assistant"}
 _HH_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
@@ -41,6 +42,13 @@ def _transcript(text: str) -> list[dict[str, str]]:
 def _message(turn: dict[str, Any]) -> dict[str, Any]:
     role, content = str(turn.get("role") or turn["from"]).lower(), turn.get("content", turn.get("value"))
     if isinstance(content, list):
-        content = [{"type": part.get("type"), "text": part.get("text") or part.get("value") or ""} for part in content]
+        content = list(map(_part, content))
     known = {name: value for name, value in turn.items() if name in Message.model_fields and value is not None}
     return known | {"role": _ROLES.get(role, role), "content": content}
+
+
+def _part(part: Any) -> Any:
+    if not isinstance(part, dict):
+        return part
+    known = {name: value for name, value in part.items() if name in Part.model_fields}
+    return known | {"text": part.get("text") or part.get("value") or ""}

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, FiniteFloat, StrictBool, model_validator
 
+from rewardserve.data.messages import Tools
 from rewardserve.data.sample import Completion, Prompt, Sample, Steps, as_turns
 from rewardserve.wire import StepClass
 
@@ -16,7 +17,7 @@ class Row(BaseModel):
     line: int
     prompt: Prompt
     completions: list[Completion] = Field(max_length=4096)
-    tools: list[dict[str, Any]] | None = None
+    tools: Tools = None
     chat_template_kwargs: dict[str, Any] | None = None
     reference: Any = None
     ratings: list[FiniteFloat | None] | None = None
@@ -53,6 +54,15 @@ class Row(BaseModel):
         turns = as_turns(self.prompt, "user")
         first = next((turn["content"] for turn in turns if turn["role"] == "user"), "") or self.samples()[0].text
         return " ".join(first.casefold().split())
+
+    @property
+    def is_plain(self) -> bool:
+        """With no reasoning, tools or developer's turn."""
+        turns = as_turns(self.prompt, "user") + [turn for sample in self.samples() for turn in sample.replies]
+        return not self.tools and all(
+            len(turn) == 2 and turn["role"] not in ("developer", "tool") and "think>" not in turn["content"]
+            for turn in turns
+        )
 
     def samples(self) -> list[Sample]:
         return [Sample(self.prompt, each, self.tools, self.chat_template_kwargs) for each in self.completions or [""]]

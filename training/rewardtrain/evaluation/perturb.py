@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 
+from rewardserve.data.messages import Message
 from rewardserve.data.sample import Completion, Steps, as_turns
 
 _LONG_WORD = re.compile(r"[a-z]{5,}")
@@ -30,8 +31,8 @@ def _applied(change: Callable[[str, random.Random], str], completion: Completion
         return change(completion, chance)
     if isinstance(completion, Steps):
         return Steps(steps=[change(step, chance) for step in completion.steps])
-    turns = zip(completion, as_turns(completion, "assistant"), strict=True)
-    return [message.model_copy(update={"content": change(turn["content"], chance)}) for message, turn in turns]
+    turns = as_turns(completion, "assistant")
+    return [Message.model_validate(turn | {"content": change(turn["content"], chance)}) for turn in turns]
 
 
 PERTURBATIONS = {"typos": partial(_applied, _typos), "formatting": partial(_applied, _formatting)}

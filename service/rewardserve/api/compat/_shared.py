@@ -48,12 +48,15 @@ def is_model(reward: Reward) -> bool:
 
 
 def rendered_samples(service: Service, reward: Reward, inputs: Inputs, add_special_tokens: bool = True) -> list[Sample]:
-    """A model reads them as they are. Any other reward needs the turns back."""
+    """A model reads them as they are. Any other reward needs the turns back, and so does dropping reasoning."""
     contents: list[Any] = list(inputs) if is_batch(inputs) else [inputs]
-    if is_model(reward):
+    if is_model(reward) and reward.settings.reasoning != "drop":
         return [Sample("", "", verbatim=Verbatim(content, add_special_tokens)) for content in contents]
-    policy = service.policy(reward)
-    samples = [policy.whole(content, None, as_turns=True) if isinstance(content, str) else None for content in contents]
+    policy, as_turns = (
+        service.own_template(reward) if is_model(reward) else service.policy(reward),
+        reward.kind != "prm",
+    )
+    samples = [policy.whole(content, None, as_turns) if isinstance(content, str) else None for content in contents]
     if None in samples:
         raise InvalidRequest(f"{reward.name} needs to know the response from the prompt: send messages, or use /score")
     return list(filter(None, samples))

@@ -1,5 +1,7 @@
 """slime's remote reward model."""
 
+from dataclasses import replace
+
 from fastapi import FastAPI, Request, Response
 
 from rewardserve.api.compat._shared import Foreign
@@ -15,6 +17,8 @@ class Rollout(Foreign):
     """Text in the policy's chat template, plain text, or messages."""
     response: str
     label: Json = None
+    metadata: Json = None
+    """slime's own client does not send it. A custom reward function can."""
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
@@ -22,7 +26,6 @@ def add_routes(app: FastAPI, service: Service) -> None:
     async def slime(body: Rollout, http: Request) -> Response:
         """For slime's `--rm-url`. The reply is a bare number."""
         reward = service.find_for(http)
-        _, [score] = await service.numbers(
-            http, reward, [service.policy(reward).sample(body.prompt, body.response, body.label)]
-        )
+        sample = replace(service.policy(reward).sample(body.prompt, body.response, body.label), metadata=body.metadata)
+        _, [score] = await service.numbers(http, reward, [sample])
         return respond(score)

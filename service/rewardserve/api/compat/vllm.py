@@ -16,7 +16,8 @@ from rewardserve.api.errors import documented
 from rewardserve.api.replies import respond
 from rewardserve.api.service import Service
 from rewardserve.config import ScoreOptions
-from rewardserve.data.sample import Messages, Sample, Steps
+from rewardserve.data.messages import Tools
+from rewardserve.data.sample import Messages, Sample, Steps, completion_start
 from rewardserve.errors import InvalidRequest
 from rewardserve.model.arrays import sigmoid, softmax
 from rewardserve.rewards.protocol import Reward, Score
@@ -33,7 +34,7 @@ class Pooling(Foreign):
     text: Inputs | None = None
     """SGLang's name for `input`. It, or `input_ids`, gets SGLang's reply."""
     input_ids: Inputs | None = None
-    tools: list[dict[str, Any]] | None = None
+    tools: Tools = None
     chat_template_kwargs: dict[str, Any] | None = None
     use_activation: bool | None = None
     add_special_tokens: bool = True
@@ -127,7 +128,8 @@ def _samples(service: Service, reward: Reward, body: Pooling) -> list[Sample]:
     if body.messages is None:
         inputs = next(each for each in (body.input, body.text, body.input_ids) if each is not None)
         return rendered_samples(service, reward, inputs, body.add_special_tokens)
-    sample = Sample(body.messages[:-1], body.messages[-1:], body.tools, body.chat_template_kwargs)
+    start = completion_start(body.messages)
+    sample = Sample(body.messages[:start], body.messages[start:], body.tools, body.chat_template_kwargs)
     # vLLM's callers end each step with the checkpoint's own control token.
     renderer = getattr(reward, "renderer", None)
     if not renderer or not renderer.has_control_marker or sample.written != sample.last_turn["content"]:

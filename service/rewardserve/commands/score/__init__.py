@@ -16,7 +16,7 @@ from rewardserve.commands.score.rows import FIELDS, Scorer
 from rewardserve.commands.score.schedule import by_prompt, in_order
 from rewardserve.data.tables import Renamed, check_renamed, read_table
 from rewardserve.errors import SetupError
-from rewardserve.wire import ModelInfo
+from rewardserve.wire import rewards_under
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +35,10 @@ def score_file(source: Path, path: Path | None, renamed: Renamed, client: Client
     probe, models = client.score_items([], **options), client.models()
     options = {"details": False} | options | {"on_error": "null", "fingerprint": probe.fingerprint}
     normalize = options.get("normalize") or models[probe.model]["defaults"].get("normalize")
-    schedule = by_prompt if normalize == "group" or _compares(probe.model, models) else in_order
-    read, scorer = partial(read_table, source, FIELDS, renamed), Scorer(client, options, renamed)
+    used = rewards_under(probe.model, models)
+    schedule = by_prompt if normalize == "group" or any(each["kind"] == "pairwise" for each in used) else in_order
+    routed_by = [each["by"] for each in used if "by" in each]
+    read, scorer = partial(read_table, source, FIELDS, renamed), Scorer(client, options, renamed, routed_by)
     total = sum(1 for _ in read()) if sys.stderr.isatty() else None  # Only the progress bar needs it.
     with ExitStack() as stack:
         output = stack.enter_context(Output(path, Stamp(probe.model, options, renamed)))
@@ -54,8 +56,3 @@ def score_file(source: Path, path: Path | None, renamed: Renamed, client: Client
             progress.update()
     log.info("%d rows, %d with an error", done, bad)
     return bad
-
-
-def _compares(name: str, models: dict[str, ModelInfo]) -> bool:
-    """Whether a score depends on the prompt's other completions."""
-    return models[name]["kind"] == "pairwise" or any(_compares(part, models) for part in models[name].get("parts", []))

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from rewardserve.api.requests import Item
 from rewardserve.client import Client, Result, ServerError
-from rewardserve.data.tables import Record, Renamed, keyed
+from rewardserve.data.tables import Record, Renamed, column_key, keyed
 from rewardserve.errors import describe
 from rewardserve.wire import best_first
 
@@ -25,6 +25,8 @@ class Scorer:
     client: Client
     options: dict[str, Any]
     renamed: Renamed
+    routed_by: list[str]
+    """The keys of metadata that a route reads. A column of that name stands for one."""
 
     def item(self, record: Record) -> Row | str:
         if record.problem:
@@ -32,6 +34,9 @@ class Scorer:
         try:
             values = keyed(record.values, self.renamed)
             item = {name: value for name, value in values.items() if name in FIELDS and value is not None}
+            routed = {key: values[column_key(key)] for key in self.routed_by if column_key(key) in values}
+            if routed and isinstance(metadata := item.get("metadata") or {}, dict):
+                item["metadata"] = routed | metadata
             Item.model_validate(item)
         except ValidationError as error:
             return describe(error.errors())

@@ -1,73 +1,103 @@
 """A sample on its way to tokens: checked, masked, and in the one shape that rendering needs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from rewardserve.data.inline import result_text, with_calls, with_reasoning_inline
+from rewardserve.data.messages import Turn
 from rewardserve.data.sample import Prompt, Sample, Steps, as_turns
 from rewardserve.errors import ItemError, TooLong
+from rewardserve.model.rendering.origins import Origin, origins_of
 from rewardserve.model.rendering.text import TextEncoder
 from rewardserve.model.spec import Spec
-
-Turn = dict[str, Any]
 
 MAX_CHARACTERS = 4_000_000
 MAX_STEPS = 50_000
 
 
 class Step(NamedTuple):
+    """`start` and `end` are places in the caller's completion."""
+
     start: int
-    """Where the step starts in the caller's completion."""
+    end: int
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class Draft:
+    """Reasoning is inline, however it came, so that it has one spelling and can be cut as any other text."""
+
     prompt: list[Turn]
     replies: list[Turn]
     """The completion. Empty for a prm, which reads `steps`."""
-    steps: list[Step]
-    separator: str
-    tools: list[dict[str, Any]] | None
-    variables: dict[str, Any]
+    tools: list[dict[str, Any]] | None = None
+    variables: dict[str, Any] = field(default_factory=dict)
+    steps: list[Step] = field(default_factory=list)
+    separator: str = ""
+    origins: list[Origin] = field(default_factory=list)
+    """For a model that gives offsets: one for each of the assistant's turns."""
 
 
 class Drafter:
     def __init__(self, encoder: TextEncoder, spec: Spec) -> None:
         self._encoder, self._spec = encoder, spec
-        self._last: tuple[Prompt | None, list[Turn], int] = None, [], 0
+        self._last: tuple[Prompt | None, bool, list[Turn], int] = None, False, [], 0
 
     def draft(self, sample: Sample, separator: str) -> Draft:
-        encoder, completion = self._encoder, sample.completion
-        texts = completion.steps if isinstance(completion, Steps) else []
-        replies = as_turns(separator.join(texts) if isinstance(completion, Steps) else completion, "assistant")
-        if not any(turn["role"] == "assistant" for turn in replies):
+        texts = sample.completion.steps if isinstance(sample.completion, Steps) else []
+        if isinstance(sample.completion, Steps):
+            sample = replace(sample, completion=separator.join(texts), think_opened=False)
+        unmasked = _inlined(sample.shown(sample.replies))
+        if not any(turn["role"] == "assistant" for turn in unmasked):
             raise ItemError("the completion has no assistant message")
-        prompt, prompt_size = self._prompt(sample.prompt)
-        replies, size = self._masked(replies)
+        prompt, prompt_size = self._prompt(sample)
+        replies, size = self._masked(unmasked)
         tools, variables = sample.tools, sample.chat_template_kwargs or {}
         if tools or variables:
-            tools, variables = encoder.mask([tools, variables])
+            tools, variables = self._encoder.mask([tools, variables])
             size += _size([tools, variables])
         check_limit(prompt_size + size, MAX_CHARACTERS, "characters")
-        steps = _steps(texts, 0, encoder)
+        steps, origins = self._given_steps(texts), [] if self._spec.kind == "bt" else origins_of(sample, unmasked)
         if self._spec.kind == "prm":
-            if len(replies) > 1 or replies[0].get("tool_calls") or replies[0].get("reasoning_content"):
-                raise ItemError('a prm scores a string, {"steps": [...]} or one assistant message of plain text')
-            if not texts:
-                pieces = encoder.unmask(replies[0]["content"]).split(separator)
-                steps = [step for step in _steps(pieces, len(separator), encoder) if step.text.strip()]
-            steps, replies = steps or [Step(0, "")], []
-        return Draft(prompt, replies, steps, separator, tools, variables)
+            steps, replies = steps or self._split_steps(unmasked, origins, separator) or [Step(0, 0, "")], []
+        return Draft(prompt, replies, tools, variables, steps, separator, origins)
 
-    def _prompt(self, given: Prompt) -> tuple[list[Turn], int]:
+    def _given_steps(self, texts: list[str]) -> list[Step]:
+        check_limit(len(texts), MAX_STEPS, "steps")
+        steps, start = [], 0
+        for text in texts:
+            steps.append(Step(start, start + len(text), self._encoder.mask(text)))
+            start += len(text)
+        return steps
+
+    def _split_steps(self, turns: list[Turn], origins: list[Origin], separator: str) -> list[Step]:
+        """A call is part of its turn's last step, and so are its results."""
+        steps: list[tuple[int, int, list[str]]] = []
+        remaining = iter(origins)
+        for turn in turns:
+            if turn["role"] == "tool" and steps:
+                steps[-1][2].append(result_text(turn["content"]))
+                continue
+            if turn["role"] != "assistant":
+                raise ItemError(f"a prm scores the assistant's steps, and the completion has a {turn['role']} turn")
+            origin, start, pieces = next(remaining), 0, turn["content"].split(separator)
+            check_limit(len(steps) + len(pieces), MAX_STEPS, "steps")
+            pieces[-1] = with_calls(pieces[-1], turn.get("tool_calls", []))
+            for piece in pieces:
+                if piece.strip():
+                    steps.append((origin.place(start), origin.place(start + len(piece)), [piece]))
+                start += len(piece) + len(separator)
+        return [Step(start, end, self._encoder.mask("\n".join(texts))) for start, end, texts in steps]
+
+    def _prompt(self, sample: Sample) -> tuple[list[Turn], int]:
         """Its masked turns and their size. The completions of one prompt come together, and share its object."""
-        last, turns, size = self._last
-        if given is not last:
-            turns = as_turns(given, "user")
+        last, dropped, turns, size = self._last
+        if sample.prompt is not last or sample.drop_reasoning != dropped:
+            turns = _inlined(sample.shown(as_turns(sample.prompt, "user")))
             if self._spec.system is not None and not any(turn["role"] in ("system", "developer") for turn in turns[:1]):
                 turns.insert(0, {"role": "system", "content": self._spec.system})
             turns, size = self._masked(turns)
-            self._last = given, turns, size
+            self._last = sample.prompt, sample.drop_reasoning, turns, size
         return turns, size
 
     def _masked(self, turns: list[Turn]) -> tuple[list[Turn], int]:
@@ -94,10 +124,5 @@ def _size(value: Any) -> int:
     return sum(map(_size, value)) if isinstance(value, list) else len(str(value))
 
 
-def _steps(texts: list[str], gap: int, encoder: TextEncoder) -> list[Step]:
-    check_limit(len(texts), MAX_STEPS, "steps")
-    steps, start = [], 0
-    for text in texts:
-        steps.append(Step(start, encoder.mask(text)))
-        start += len(text) + gap
-    return steps
+def _inlined(turns: list[Turn]) -> list[Turn]:
+    return [with_reasoning_inline(turn) if "reasoning_content" in turn else turn for turn in turns]

@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rewardserve.data.sample import Message, Prompt, Sample, common_start, valid_text
+from rewardserve.data.hermes import assistant_message, declared_tools, user_messages
+from rewardserve.data.inline import paragraphs, tools_text
+from rewardserve.data.messages import Message
+from rewardserve.data.sample import Prompt, Sample, valid_text
 from rewardserve.errors import InvalidRequest, ItemError
+from rewardserve.model.rendering.policy_frame import learn_frame
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
@@ -15,22 +18,35 @@ if TYPE_CHECKING:
 _MARKUP = re.compile(r"<[|｜][\w▁]{1,40}[|｜]>|\[/?INST\]|<(start|end)_of_turn>|<\|turn>")
 _USUAL_STOPS = ("<|endoftext|>", "<|im_end|>", "<|eot_id|>", "<|end_of_text|>", "<end_of_turn>", "<eos>", "</s>")
 _EMPTY_REASONING = re.compile(r"\A\s*(<think>\s*)?</think>\s*")
-_TEXT, _DATE = "\ue000", "\ue001"
 _ANCHOR_CHARACTERS, _ANCHOR_TRIES = 16, 1000
 
 
-class _Frame(NamedTuple):
-    """What a template writes around its turns."""
+class _Chat(NamedTuple):
+    system: list[Message]
+    texts: list[str]
+    """The user's and the assistant's, in turn."""
+    tools: list[dict[str, Any]] | None
+    begun: str
+    """What the reply has so far."""
 
-    before_user: re.Pattern[str]
-    """With the template's default system message, if it has one. That is the policy's, and is not passed on."""
-    around_system: re.Pattern[str] | None
-    after_user: str
-    after_assistant: str
-    before_response: str
-    header_end: str
-    """What only the last turn's header has, unless that is an opened <think>, which belongs to the response."""
-    end_of_turn: str
+    @property
+    def prompt(self) -> list[Message]:
+        return [*self.system, Message(role="user", content=self.texts[0]), *self.turns(self.texts[1:])]
+
+    def turns(self, texts: list[str]) -> list[Message]:
+        """Of texts that start with an assistant's."""
+        if not self.tools:
+            return [Message(role="user" if n % 2 else "assistant", content=text) for n, text in enumerate(texts)]
+        return [
+            m for n, text in enumerate(texts) for m in (user_messages(text) if n % 2 else [assistant_message(text)])
+        ]
+
+    def sample(self, response: str, reference: Any, rounds: list[str] | None = None) -> Sample:
+        """The prompt shows whether <think> was opened, so no option has to say."""
+        turns = self.turns(rounds or [response])
+        if len(turns) == 1 and turns[0].is_plain:
+            return Sample(self.prompt, response, self.tools, reference=reference, think_opened=False)
+        return Sample(self.prompt, turns, self.tools, reference=reference, as_sent=response, think_opened=False)
 
 
 class Policy:
@@ -39,7 +55,8 @@ class Policy:
     ) -> None:
         """`assumed` is for a tokenizer that the user has not said is the policy's."""
         self._tokenizer, self._assumed = tokenizer, assumed
-        self._frame = _probe(tokenizer) if tokenizer and tokenizer.chat_template else None
+        self._frame = learn_frame(tokenizer) if tokenizer and tokenizer.chat_template else None
+        self.opens_think = bool(self._frame and self._frame.opens_think)
         self._bos: str = (tokenizer.bos_token if tokenizer else None) or ""
         self._pad: str = (tokenizer.pad_token if tokenizer else None) or ""
         stops = [self._frame.end_of_turn] if self._frame else []
@@ -51,9 +68,10 @@ class Policy:
         """The response is plain text, whatever it spells."""
         if not isinstance(prompt, str):
             return Sample(prompt, self._without_stop(response), reference=reference)
-        turns, begun = self._parse(prompt) or (self._plain(prompt), "")
-        self._plain(begun)  # Markup here would be a turn or a header that the template did not account for.
-        return Sample(turns, _EMPTY_REASONING.sub("", begun) + self._without_stop(response), reference=reference)
+        if not (chat := self._parse(prompt)):
+            return Sample(self._plain(prompt), self._without_stop(response), reference=reference)
+        self._plain(chat.begun)  # Markup here would be a turn or a header that the template did not account for.
+        return chat.sample(_EMPTY_REASONING.sub("", chat.begun) + self._without_stop(response), reference)
 
     def whole(self, text: str, reference: Any, as_turns: bool) -> Sample | None:
         """For a conversation that comes as one text. None if it is in no template.
@@ -67,13 +85,12 @@ class Policy:
             self._plain(text)
             return None
         response = _EMPTY_REASONING.sub("", self._without_stop(rest.removeprefix(frame.header_end)))
-        turns, last = self._parse(text) or ([], "")
-        later = turns[len(first[0]) :]
+        chat = self._parse(text) or first
+        later = chat.texts[len(first.texts) :]
         alternates = rest.count(frame.before_response) == rest.count(frame.after_assistant) == len(later) / 2
-        if not (as_turns and later and alternates and all(turn.content for turn in later[1::2])):
-            return Sample(first[0], response, reference=reference)
-        later.append(Message(role="assistant", content=_EMPTY_REASONING.sub("", self._without_stop(last))))
-        return Sample(first[0], later, reference=reference, as_sent=response)
+        if not (as_turns and later and alternates and all(later[1::2])):
+            return first.sample(response, reference)
+        return first.sample(response, reference, [*later, _EMPTY_REASONING.sub("", self._without_stop(chat.begun))])
 
     def response_in(self, query: str, prompt: str) -> str:
         """What follows the prompt, which may have been cut at its start, and has been through the tokenizer."""
@@ -92,23 +109,19 @@ class Policy:
                 end -= 1
         raise ItemError("its query does not start with its prompt, or with the end of it")
 
-    def _parse(self, text: str) -> tuple[list[Message], str] | None:
-        """The turns, and what the reply to them has so far."""
+    def _parse(self, text: str) -> _Chat | None:
         if not (frame := self._frame):
             return None
         body, found, begun = text.removeprefix(self._bos).rpartition(frame.before_response)
-        turns = []
-        if not (start := frame.before_user.match(body)) and frame.around_system:
-            start = frame.around_system.match(body)
-            turns = [Message(role="system", content=start[1])] if start else []
-        if not found or not start:
+        if not found or not (opening := frame.opening(body)):
             return None
-        rounds = body[start.end() :].split(frame.after_user)
-        turns.append(Message(role="user", content=rounds[0]))
-        for exchange in rounds[1:]:
-            answer, _, question = exchange.partition(frame.after_assistant)
-            turns += [Message(role="assistant", content=answer), Message(role="user", content=question)]
-        return turns, begun.removeprefix(frame.header_end)
+        system, tools = opening.system, declared_tools(opening.declarations) if opening.declarations else None
+        if opening.declarations and not tools:
+            system = paragraphs(system or "", tools_text(opening.declarations.strip()))
+        first, *exchanges = body[opening.end :].split(frame.after_user)
+        texts = [first, *(text for exchange in exchanges for text in exchange.partition(frame.after_assistant)[::2])]
+        instructions = [] if system is None else [Message(role="system", content=system)]
+        return _Chat(instructions, texts, tools, begun.removeprefix(frame.header_end))
 
     def _plain(self, prompt: str) -> str:
         if found := _MARKUP.search(prompt := prompt.removeprefix(self._bos)):
@@ -132,36 +145,3 @@ def load_policy(source: str) -> Policy:
     folder = Folder(source, weights=False)
     stops = folder.read_json("generation_config.json").get("eos_token_id") or []
     return Policy(folder.tokenizer, stops if isinstance(stops, list) else [stops])
-
-
-def _probe(tokenizer: "TokenizersBackend") -> _Frame | None:
-    from rewardserve.model.rendering.layout import with_date
-
-    def between(*roles: str, to_answer: bool = False) -> list[str]:
-        turns = [{"role": role, "content": _TEXT} for role in roles]
-        template = with_date(tokenizer.get_chat_template(), _DATE)
-        text = tokenizer.apply_chat_template(
-            turns, chat_template=template, tokenize=False, add_generation_prompt=to_answer
-        )
-        return str(text).removeprefix(tokenizer.bos_token or "").split(_TEXT)
-
-    def pattern(*texts: str) -> re.Pattern[str]:
-        return re.compile("((?s:.*?))".join(re.escape(text).replace(_DATE, ".{1,40}?") for text in texts))
-
-    try:
-        start, after_user, after_assistant, last = between("user", "assistant", "user", to_answer=True)
-    except Exception:  # A template is a program, and can raise anything.
-        return None
-    around_system = None
-    with suppress(Exception):  # Some refuse a system turn.
-        before, after, _ = between("system", "user")
-        around_system = pattern(before, after)
-    before_response = re.split(r"</?think>|<\Z", last[: common_start(after_user, last)])[0]
-    rest = last.removeprefix(before_response)
-    header_end = "" if rest.rstrip().endswith("<think>") else rest
-    end_of_turn = re.match(r"\s*(<[^<>]+>)?", after_assistant)
-    if not (before_response.strip() and after_assistant and end_of_turn):
-        return None
-    return _Frame(
-        pattern(start), around_system, after_user, after_assistant, before_response, header_end, end_of_turn[1] or ""
-    )

@@ -7,15 +7,15 @@ import numpy as np
 from transformers import TokenizersBackend
 
 from rewardserve.config import Truncate
-from rewardserve.data.parts import OPEN
 from rewardserve.data.sample import Sample
-from rewardserve.errors import ItemError, NoVerdict, SetupError, TooLong
+from rewardserve.errors import ItemError, SetupError, TooLong
 from rewardserve.model.arrays import Ints, ints
 from rewardserve.model.rendered import Rendered, at_every_token, closed, sequence_position
 from rewardserve.model.rendering.draft import Draft, Drafter, check_limit
-from rewardserve.model.rendering.layout import Anchors, ChatTemplate, Layout, assistant_texts, fill, plain_frame
+from rewardserve.model.rendering.layout import Anchors, Layout, lay_out_plainly
 from rewardserve.model.rendering.pair import PairFrame
 from rewardserve.model.rendering.steps import StepRenderer
+from rewardserve.model.rendering.template import ChatTemplate
 from rewardserve.model.rendering.text import TextEncoder, Tokens
 from rewardserve.model.rendering.truncation import shorten
 from rewardserve.model.rendering.verbatim import VerbatimRenderer
@@ -29,7 +29,9 @@ class Renderer:
             raise SetupError("add_bos is set, and the tokenizer has no BOS token")
         self._bos = Tokens(ints([tokenizer.bos_token_id] if spec.add_bos else []), ints([0] * spec.add_bos))
         self._bos_text = tokenizer.bos_token if spec.add_bos else ""
-        self._template = ChatTemplate(tokenizer) if spec.rendering in ("chat", "turns") else None
+        self._template = (
+            ChatTemplate(tokenizer, reads_tokens=spec.kind != "bt") if spec.rendering in ("chat", "turns") else None
+        )
         self._eos = (tokenizer.eos_token or "") if spec.rendering == "plain" and spec.ending is None else ""
         structure, tail = (self._template.structure, self._template.tail) if self._template else ("", self._eos)
         self._encoder = TextEncoder(tokenizer, structure + tail + (spec.step_marker or "") + (spec.ending or ""))
@@ -96,8 +98,6 @@ class Renderer:
             return self._render_pair(draft, self._pair)
         if self.spec.choices and self._template:
             text = self._template.question(draft)
-            if text.rstrip().endswith(OPEN):
-                raise NoVerdict("the judge's template makes it reason first, so its next token is no verdict")
             ids = self._encoder.ids(text)
             return self._after_bos(Rendered(ids, ints([len(ids) - 1]), text=self._encoder.unmask(text)))
         layout = self._template.lay_out(draft) if self._template else self._lay_out_plainly(draft)
@@ -112,15 +112,14 @@ class Renderer:
         ids, positions = np.concatenate([self._bos.ids, rendered.ids]), rendered.positions + len(self._bos.ids)
         return replace(rendered, ids=ids, positions=positions, text=self._bos_text + rendered.text)
 
-    def _lay_out_plainly(self, draft: Draft, with_prompt: bool = True) -> Layout:
-        frame = plain_frame(draft.prompt if with_prompt else [], draft.replies)
-        text, replies = fill(frame, assistant_texts(draft.replies))
+    def _lay_out_plainly(self, draft: Draft) -> Layout:
+        text, replies = lay_out_plainly(draft)
         # Prompt and completion touch here, so each could spell half of a control token.
         return Layout(self._encoder.mask_text(text) + self._eos, replies)
 
     def _render_pair(self, draft: Draft, pair: PairFrame) -> Rendered:
-        prompt = plain_frame(draft.prompt, [])[0]
-        layout = self._lay_out_plainly(draft, with_prompt=False)
+        prompt = lay_out_plainly(replace(draft, replies=[])).text
+        layout = self._lay_out_plainly(replace(draft, prompt=[], tools=None))
         tokens, type_ids = pair.join(self._encoder.encode(prompt), self._encoder.encode(layout.text))
         text = self._encoder.unmask(pair.spell(prompt, layout.text))
         return replace(self._read(tokens, layout, draft, text), type_ids=type_ids)
@@ -129,23 +128,31 @@ class Renderer:
         """Chooses the positions for every kind but a prm."""
         if self.spec.kind == "bt":
             return Rendered(tokens.ids, sequence_position(tokens.ids, self.spec), text=text)
-        positions, offsets, start = [], [], 0
+        positions, offsets = [], []
         turn_ends = np.flatnonzero(tokens.ids == self._end_of_turn)
-        for anchors, content in zip(layout.replies, assistant_texts(draft.replies), strict=True):
-            positions.append(_reply_tokens(tokens, anchors, turn_ends))
+        limits = [*(anchors[0][0] for anchors in layout.replies[1:]), None]
+        for anchors, limit, origin in zip(layout.replies, limits, draft.origins, strict=False):
+            positions.append(_reply_tokens(tokens, anchors, turn_ends, limit))
             ends = _follow(tokens.ends[positions[-1]], anchors)
-            offsets.append(start + np.stack([np.append(anchors[0][1], ends[:-1]), ends], axis=1))
-            _share_characters(offsets[-1], tokens.ends[positions[-1]])
-            start += len(content)
+            own = np.stack([np.append(anchors[0][1], ends[:-1]), ends], axis=1)
+            _share_characters(own, tokens.ends[positions[-1]])
+            offsets.append(origin.places(own))
         spans = _without_separators(np.concatenate(offsets), draft)
         return Rendered(tokens.ids, np.concatenate(positions), spans, text=text)
 
 
-def _reply_tokens(tokens: Tokens, anchors: Anchors, turn_ends: Ints) -> Ints:
-    """From the first token that holds some of a reply to the one that ends its turn."""
+def _reply_tokens(tokens: Tokens, anchors: Anchors, turn_ends: Ints, next_reply: int | None) -> Ints:
+    """From the first token that holds some of a reply to the one that ends its turn. A call may end in another way."""
     first, after = np.searchsorted(tokens.ends, [anchors[0][0], anchors[-1][0]], side="right")
     closing = turn_ends[np.searchsorted(turn_ends, after) :]
-    last = closing[0] if len(closing) else min(after, len(tokens.ids) - 1)
+    if next_reply is not None:
+        closing = closing[: np.searchsorted(closing, np.searchsorted(tokens.ends, next_reply, side="right"))]
+    if len(closing):
+        last = closing[0]
+    elif next_reply is None and anchors[0] == anchors[-1]:
+        last = len(tokens.ids) - 1
+    else:
+        last = min(after, len(tokens.ids) - 1)
     return np.arange(min(first, last), last + 1)
 
 
@@ -163,5 +170,5 @@ def _share_characters(offsets: Ints, ends: Ints) -> None:
 def _without_separators(offsets: Ints, draft: Draft) -> Ints:
     """Steps are joined with a separator for the model, and without one for the caller."""
     gap = len(draft.separator)
-    edges = [(n, edge) for n, step in enumerate(draft.steps) for edge in (step.start, step.start + len(step.text))]
+    edges = [(n, edge) for n, step in enumerate(draft.steps) for edge in (step.start, step.end)]
     return _follow(offsets, [(edge + n * gap, edge) for n, edge in edges]) if edges else offsets

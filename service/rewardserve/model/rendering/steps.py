@@ -7,7 +7,8 @@ import numpy as np
 from rewardserve.model.arrays import Ints, ints
 from rewardserve.model.rendered import Rendered
 from rewardserve.model.rendering.draft import Draft
-from rewardserve.model.rendering.layout import ChatTemplate, fill, plain_opening
+from rewardserve.model.rendering.layout import fill, plain_opening
+from rewardserve.model.rendering.template import ChatTemplate
 from rewardserve.model.rendering.text import TextEncoder
 from rewardserve.model.spec import Spec
 
@@ -22,10 +23,10 @@ class StepRenderer:
         if self._spec.rendering == "turns" and self._template:
             text, ids, positions = self._as_turns(draft, self._template)
         else:
-            opening = self._template.opening(draft) if self._template else plain_opening(draft.prompt)
+            opening = self._template.opening(draft) if self._template else plain_opening(draft)
             join = self._apart if self._spec.encode_apart else self._together
             text, ids, positions = join(opening + self._spec.step_opener, [step.text for step in draft.steps])
-        offsets = ints([(step.start, step.start + len(step.text)) for step in draft.steps])
+        offsets = ints([(step.start, step.end) for step in draft.steps])
         return Rendered(ids, positions, offsets, text=self._encoder.unmask(text))
 
     def _apart(self, opening: str, steps: list[str]) -> tuple[str, Ints, Ints]:
@@ -56,7 +57,7 @@ class StepRenderer:
             asks[0] = self._encoder.mask_text(question["content"] + self._spec.step_opener + asks[0])
         answer = {"role": "assistant", "content": self._marker}
         turns = [turn for ask in asks for turn in ({"role": "user", "content": ask}, answer)]
-        frame = template.frame(Draft(earlier, [], [], "", draft.tools, draft.variables), turns)
+        frame = template.frame(Draft(earlier, turns, draft.tools, draft.variables))
         layout = fill(frame, [self._marker] * len(asks))
         tokens = self._encoder.encode(layout.text)
         return layout.text, tokens.ids, _last_token_to(tokens.ends, [reply[0][0] for reply in layout.replies])

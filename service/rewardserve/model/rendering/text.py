@@ -16,7 +16,8 @@ import numpy as np
 from tokenizers import AddedToken, Encoding, Tokenizer
 from transformers import TokenizersBackend
 
-from rewardserve.data.sample import MAX_NESTING, valid_text
+from rewardserve.data.messages import MAX_NESTING
+from rewardserve.data.sample import valid_text
 from rewardserve.errors import InvalidText
 from rewardserve.model.arrays import Ints, ints
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from rewardserve.model.rendering.draft import Draft, Step, Turn
+from rewardserve.data.messages import Turn
+from rewardserve.model.rendering.draft import Draft, Step
 
 # The shares of the limit to which a prompt is cut. With few sizes, most of a group still shares its prompt.
 _PROMPT_SHARES = (3 / 4, 1 / 2, 1 / 4)
@@ -29,7 +30,7 @@ class _Prompts:
 
     def __init__(self, draft: Draft, length: Length, limit: int) -> None:
         no_reply = [{"role": "assistant", "content": ""}] if draft.replies else []
-        self._blank = replace(draft, replies=no_reply, steps=[] if draft.replies else [Step(0, "")])
+        self._blank = replace(draft, replies=no_reply, steps=[] if draft.replies else [Step(0, 0, "")])
         self._turns, self._length = draft.prompt, length
         users = [place for place, turn in enumerate(self._turns) if turn["role"] == "user"]
         self._question = users[-1] if users else len(self._turns) - 1
@@ -63,7 +64,7 @@ class _Prompts:
                 kept.append(turn if question is None else turn | {"content": question})
             else:
                 kept.append(turn | {"content": content[max(0, len(content) - count) :]})
-                count = max(0, count - len(content))
+                count = max(0, count - _weight(turn))
             if not count and turn["role"] == "user":
                 if place and self._turns[0]["role"] in ("system", "developer"):  # It stays, as structure.
                     kept.append(self._turns[0] | {"content": ""})
@@ -87,9 +88,9 @@ def _with_completion_cut(draft: Draft, length: Length, limit: int) -> Draft | No
     if draft.replies:
         return longest(lambda count: replace(draft, replies=_oldest(draft.replies, count)), _characters(draft.replies))
     # Steps go whole, so that scores stay aligned with them. Only a first step that is too long is cut.
-    first = draft.steps[0]
+    start, end, text = draft.steps[0]
     return longest(lambda more: replace(draft, steps=draft.steps[: more + 1]), len(draft.steps) - 1) or longest(
-        lambda count: replace(draft, steps=[Step(first.start, first.text[:count])]), len(first.text)
+        lambda count: replace(draft, steps=[Step(start, min(end, start + count), text[:count])]), len(text)
     )
 
 
@@ -116,7 +117,12 @@ def _largest(length: Callable[[int], int], most: int, limit: int) -> int | None:
 
 
 def _characters(turns: list[Turn]) -> int:
-    return sum(len(turn["content"]) for turn in turns)
+    return sum(map(_weight, turns))
+
+
+def _weight(turn: Turn) -> int:
+    """Calls stay or go whole, and count as one character."""
+    return len(turn["content"]) + ("tool_calls" in turn)
 
 
 def _oldest(turns: list[Turn], count: int) -> list[Turn]:
@@ -124,7 +130,7 @@ def _oldest(turns: list[Turn], count: int) -> list[Turn]:
     kept = []
     for turn in turns:
         kept.append(turn | {"content": turn["content"][:count]})
-        count = max(0, count - len(turn["content"]))
+        count = max(0, count - _weight(turn))
         if not count and turn["role"] == "assistant":
             break
     return kept

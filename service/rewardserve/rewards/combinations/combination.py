@@ -1,6 +1,7 @@
-"""What a sum and an ensemble share: each part runs once, however often it is used."""
+"""What all combinations share: a part runs once, on the rows that need it, however often it is used."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rewardserve.concurrency import together
@@ -9,49 +10,106 @@ from rewardserve.data.sample import Sample
 from rewardserve.errors import ItemError
 from rewardserve.rewards.derived import Derived
 from rewardserve.rewards.protocol import Reward, RewardSettings, Score, Scores
-from rewardserve.rewards.scoring import finished, with_defaults
+from rewardserve.rewards.scoring import as_read, finished, with_defaults
+
+Results = Mapping[str, Mapping[int, Score | ItemError]]
+"""By part, and then by row of the request."""
 
 
 class Combination(Derived):
+    """Every part scores every row."""
+
     def __init__(
         self, name: str, settings: RewardSettings, parts: Mapping[str, Reward], combine: Callable[[list[float]], float]
     ) -> None:
         """`combine` gets the parts' scores in their order."""
         super().__init__(name, settings, (part.fingerprint for part in parts.values()))
-        self._parts, self._combine = parts, combine
-        self._below: dict[str, Reward] = {}
-        """Everything under it, each once, and after its own parts."""
-        for part in parts.values():
-            self._below |= (part._below if isinstance(part, Combination) else {}) | {part.name: part}
+        self.parts, self._combine = parts, combine
 
     def describe(self) -> dict[str, Any]:
-        return {"parts": list(self._parts)}
+        return {"parts": list(self.parts)}
 
     async def score(self, samples: Sequence[Sample], options: ScoreOptions) -> Scores:
-        asked = options.model_copy(update={"on_error": options.on_error or "fail", "details": False})
-        own = {name: with_defaults(part, asked) for name, part in self._below.items()}
-        leaves = [part for part in self._below.values() if not isinstance(part, Combination)]
-        ran = await together(leaf.score(samples, own[leaf.name]) for leaf in leaves)
-        raw = {leaf.name: scores for leaf, scores in zip(leaves, ran, strict=True)}
-        results: dict[str, Scores] = {}
-        for name, part in self._below.items():
-            scores = Scores(part._combined(results)) if isinstance(part, Combination) else raw[name]
-            results[name] = finished(part, scores, samples, own[name])
-        usage = sum(each.input_tokens for each in ran), sum(each.computed_tokens for each in ran)
-        return Scores(self._combined(results), *usage, parts=results)
+        passed_down = {"on_error": options.on_error or "fail", "details": False, "normalize": "none"}
+        return await _Plan(self, samples, options.model_copy(update=passed_down)).run()
 
-    def _combined(self, results: Mapping[str, Scores]) -> list[Score | ItemError]:
-        columns = [results[name].items for name in self._below]
-        return [self._item(dict(zip(self._below, row, strict=True))) for row in zip(*columns, strict=True)]
+    def share_out(self, samples: Sequence[Sample], rows: list[int]) -> Mapping[str, list[int]]:
+        """The rows that each part must score."""
+        return dict.fromkeys(self.parts, rows)
 
-    def _item(self, row: Mapping[str, Score | ItemError]) -> Score | ItemError:
-        scores = {}
-        for name, item in row.items():
+    def gather(self, samples: Sequence[Sample], rows: list[int], results: Results) -> Scores:
+        return Scores([self.combined({name: results[name][row] for name in self.parts}) for row in rows])
+
+    def combined(self, items: Mapping[str, Score | ItemError]) -> Score | ItemError:
+        """One row's. Its detail speaks of everything under it, at any depth."""
+        detail: dict[str, Any] = {"parts": {}}
+        scores = []
+        for name, item in items.items():
             if isinstance(item, ItemError):
                 return type(item)(f"{name}: {item}")
-            scores[name] = item
-        detail: dict[str, Any] = {"parts": {name: score.value for name, score in scores.items()}}
-        if flags := {name: score.flag for name, score in scores.items() if score.flag}:
-            detail["flags"] = flags
-        value = self._combine([scores[name].value for name in self._parts])
-        return Score(value, any(score.truncated for score in scores.values()), detail)
+            scores.append(item)
+            for key, own in (("parts", item.value), ("flags", item.flag), ("extras", item.detail.get("extra"))):
+                if key in item.detail:
+                    detail.setdefault(key, {}).update(item.detail[key])
+                if own is not None:
+                    detail.setdefault(key, {})[name] = own
+        return Score(self._combine([each.value for each in scores]), any(each.truncated for each in scores), detail)
+
+
+@dataclass(eq=False)
+class _Run:
+    """One reward, under one set of options."""
+
+    reward: Reward
+    options: ScoreOptions
+    rows: set[int] = field(default_factory=set)
+    parts: dict[str, "_Run"] = field(default_factory=dict)
+
+
+class _Plan:
+    """One request's runs. Rows and options go down from the top, all leaves run at once, and results go back up."""
+
+    def __init__(self, top: Combination, samples: Sequence[Sample], options: ScoreOptions) -> None:
+        self._samples = samples
+        self._runs: dict[tuple[object, ...], _Run] = {}
+        self._done: dict[_Run, Scores] = {}
+        self._top = self._add(top, options, list(range(len(samples))))
+
+    async def run(self) -> Scores:
+        leaves = [run for run in self._runs.values() if not isinstance(run.reward, Combination)]
+        ran = await together(map(self._score, leaves))
+        self._done = dict(zip(leaves, ran, strict=True))
+        own = self._gathered(self._top)
+        return replace(
+            own,
+            input_tokens=sum(each.input_tokens for each in ran),
+            computed_tokens=sum(each.computed_tokens for each in ran),
+            parts=[(run.reward.name, scores) for run, scores in self._done.items()],
+        )
+
+    def _add(self, reward: Reward, options: ScoreOptions, rows: list[int]) -> _Run:
+        run = self._runs.setdefault((reward.name, *vars(options).values()), _Run(reward, options))
+        new = [row for row in rows if row not in run.rows]
+        run.rows.update(new)
+        if new and isinstance(reward, Combination):
+            for name, theirs in reward.share_out(self._samples, new).items():
+                run.parts[name] = self._add(reward.parts[name], with_defaults(reward.parts[name], options), theirs)
+        return run
+
+    def _read(self, run: _Run) -> Sequence[Sample]:
+        return as_read([self._samples[row] for row in sorted(run.rows)], run.options)
+
+    async def _score(self, leaf: _Run) -> Scores:
+        samples, options = self._read(leaf), leaf.options
+        if len(samples) < len(self._samples):  # An error that it raised would name the wrong item.
+            options = options.model_copy(update={"on_error": "null"})
+        return finished(leaf.reward, await leaf.reward.score(samples, options), samples, options)
+
+    def _gathered(self, run: _Run) -> Scores:
+        assert isinstance(run.reward, Combination)
+        results = {}
+        for name, part in run.parts.items():
+            if part not in self._done:
+                self._done[part] = finished(part.reward, self._gathered(part), self._read(part), part.options)
+            results[name] = dict(zip(sorted(part.rows), self._done[part].items, strict=True))
+        return run.reward.gather(self._samples, sorted(run.rows), results)

@@ -51,7 +51,7 @@ class EndpointJudge:
         choice = await self._complete(f"{question.text}\n\nEnd your reply with the line {lines}.")
         if choice.get("finish_reason") == "length":
             raise NoVerdict("the judge's reply was cut off; raise max_tokens")
-        reply = split_turn(str(choice["message"].get("content") or "")).answer.strip(_DRESSING)
+        reply = split_turn({"content": str(choice["message"].get("content") or "")}).answer.strip(_DRESSING)
         last_line = rf"(?:\A|verdict{question.mark}[\s*_]*:[\s*_`\"'\[(]*)({'|'.join(self._labels)})\Z"
         if not (found := re.search(last_line, reply[-200:], re.IGNORECASE)):
             raise NoVerdict("the judge's reply does not end in a verdict")

@@ -11,7 +11,8 @@ from typing import Any, ClassVar, Protocol, Self, TypeVar
 from pydantic import Field, model_validator
 
 from rewardserve.config import ModelOptions, ScoreOptions
-from rewardserve.data.sample import Sample, as_turns, spelt_out
+from rewardserve.data.inline import spelt_out
+from rewardserve.data.sample import Sample, as_turns
 from rewardserve.engine.protocol import ModelSource
 from rewardserve.errors import ItemError, NoVerdict, TooLong
 from rewardserve.model.arrays import Floats, softmax

@@ -121,5 +121,5 @@ def _side_effort(side: Completion) -> float:
         return len(side)
     if isinstance(side, Steps):
         return sum(map(len, side.steps)) + _CHARACTERS_PER_TURN * len(side.steps)
-    plain = [turn.content for turn in side if isinstance(turn.content, str) and len(turn.model_fields_set) == 2]
+    plain = [turn.text for turn in side if turn.is_plain]
     return sum(map(len, plain)) + _CHARACTERS_PER_TURN * len(side) if len(plain) == len(side) else math.inf

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from rewardserve.data.parts import CLOSE, OPEN
-from rewardserve.data.sample import Sample, valid_text, with_reasoning
+from rewardserve.data.inline import CLOSE, OPEN, spelt_out
+from rewardserve.data.sample import Sample, valid_text
 from rewardserve.rewards.protocol import Reward, Score
 from rewardserve.rewards.rules.pool import WorkerSettings
 from rewardserve.rewards.rules.text_rule import shown, text_rule, verdict
@@ -22,25 +22,36 @@ class Settings(WorkerSettings):
         return text_rule(name, self, partial(_prepare, self.pattern.pattern), _turn_and_answer, [])
 
 
-def _turn_and_answer(sample: Sample) -> tuple[str, str]:
-    return valid_text(with_reasoning(sample.last_turn)), sample.parts.answer
+def _turn_and_answer(sample: Sample) -> tuple[list[str], str]:
+    """The ways in which the policy may have written its last turn, and that turn's answer."""
+    turn = sample.last_turn
+    text = valid_text(spelt_out(turn))
+    if "reasoning_content" in turn:  # The parser has taken away the spacing around the tags.
+        reasoning, rest = turn["reasoning_content"], spelt_out(turn | {"reasoning_content": ""})
+        blocks = f"{OPEN}{reasoning}{CLOSE}", f"{OPEN}\n{reasoning}\n{CLOSE}"
+        others = [block + gap + rest for block in blocks for gap in ("", "\n", "\n\n") if rest]
+        return [text, *others], sample.parts.answer
+    return _with_opening(text, sample.think_opened), sample.parts.answer
 
 
 def _prepare(source: str) -> Callable[..., Score]:
     pattern = re.compile(source, re.DOTALL)
     whole_turn = bool(_TAG.search(source))
 
-    def check(turn: str, answer: str) -> Score:
+    def check(spellings: list[str], answer: str) -> Score:
+        turn = spellings[0]
         ends_in_call = whole_turn and turn.rstrip().endswith("</tool_call>") and (CLOSE in turn or OPEN not in turn)
         if not answer.strip() and not ends_in_call:
             return verdict(None)
-        spellings = _with_opening(turn) if whole_turn else [answer if answer == turn else answer.lstrip()]
+        if not whole_turn:
+            spellings = [answer if answer == turn else answer.lstrip()]
         return Score(float(any(map(pattern.fullmatch, spellings))), detail=shown(answer.strip()))
 
     return check
 
 
-def _with_opening(turn: str) -> list[str]:
+def _with_opening(turn: str, was_added: bool | None) -> list[str]:
     """Many templates write the opening tag themselves, so that the policy does not."""
-    reasoning, closed, _ = turn.partition(CLOSE)
-    return [turn, OPEN + turn, f"{OPEN}\n{turn}"] if closed and OPEN not in reasoning else [turn]
+    bare = turn.removeprefix(f"{OPEN}\n") if was_added else turn
+    reasoning, closed, _ = bare.partition(CLOSE)
+    return [bare, OPEN + bare, f"{OPEN}\n{bare}"] if closed and OPEN not in reasoning else [turn]

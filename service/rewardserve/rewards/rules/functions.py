@@ -3,14 +3,20 @@
 import asyncio
 import inspect
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from rewardserve.data.sample import Sample, as_turns, check_nesting
+import orjson
+
+from rewardserve.data.messages import check_nesting
+from rewardserve.data.sample import Sample, as_turns
 from rewardserve.errors import FunctionFailed, InvalidText, SetupError
 from rewardserve.rewards.rules.pool import CutOff, Workers
 from rewardserve.rewards.rules.sources import Sources, read_sources
+
+_DETAIL_BYTES = 65_536
 
 
 class UsersFunction:
@@ -51,6 +57,23 @@ def _load(sources: Sources, name: str, offered: list[str]) -> Callable[[dict[str
         result = function(**{name: arguments[name] for name in taken})
         result = asyncio.run(result) if inspect.iscoroutine(result) else result
         # Only plain values go back, so that the server need not import what the function does.
-        return str(result) if isinstance(result, str) else float(result)
+        if isinstance(result, Mapping) and "score" in result:
+            result = result["score"], {name: value for name, value in result.items() if name != "score"}
+        if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):
+            return _plain(result[0]), _as_json(result[1])
+        return _plain(result)
 
     return call
+
+
+def _plain(value: Any) -> str | float:
+    return str(value) if isinstance(value, str) else float(value)
+
+
+def _as_json(details: Mapping[Any, Any]) -> Any:
+    """Or else as the start of their text, so that details never cost a completion its score."""
+    with suppress(TypeError, ValueError):
+        data = orjson.dumps(dict(details), str, orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS)
+        if len(data) <= _DETAIL_BYTES:
+            return check_nesting(orjson.loads(data))
+    return {"text": ascii(details)[:_DETAIL_BYTES]}

@@ -1,4 +1,4 @@
-"""The number that the user's own function gives."""
+"""The number that the user's own function gives, and the details that it may give beside it."""
 
 from collections.abc import Mapping
 
@@ -23,8 +23,9 @@ class Settings(WorkerSettings):
 
         async def check(sample: Sample) -> Score:
             value = await function(sample, completion=sample.text, messages=sample.replies, **sample.parts._asdict())
+            value, extra = value if isinstance(value, tuple) else (value, None)
             if isinstance(value, str):
                 raise FunctionFailed("the function gave text, and not a number")
-            return Score(value)
+            return Score(value, detail={"extra": extra} if extra else {})
 
         return Rule(name, self, check, self.workers, [function.fingerprint])

@@ -1,0 +1,82 @@
+"""For a data set that mixes tasks: each item goes to the one part that a key of its metadata names."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
+from typing import Any
+
+from pydantic import Field
+
+from rewardserve.data.sample import Sample
+from rewardserve.errors import ItemError, UnknownRoute
+from rewardserve.rewards.combinations.combination import Combination, Results
+from rewardserve.rewards.protocol import Reward, RewardSettings, Score, Scores
+
+_OTHERWISE = "otherwise"
+
+
+class Settings(RewardSettings):
+    by: str = Field(min_length=1)
+    """A key of the item's metadata."""
+    routes: dict[str, str] = Field(min_length=1)
+    """The reward for each of its values."""
+    otherwise: str | None = None
+    """The reward for any other value, and for none. Without it, such an item is an error."""
+
+    def part_names(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, [*self.routes.values(), self.otherwise])))
+
+    def build(self, name: str, model: object, parts: Mapping[str, Reward]) -> Reward:
+        return _Route(name, self, parts)
+
+
+class _Route(Combination):
+    def __init__(self, name: str, settings: Settings, parts: Mapping[str, Reward]) -> None:
+        super().__init__(name, settings, parts, itemgetter(0))
+        self._by, self._routes, self._otherwise = settings.by, settings.routes, settings.otherwise
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"by": self._by}
+
+    def part_for(self, sample: Sample) -> Reward | None:
+        return self.parts.get(self._way(sample)[1] or "")
+
+    def share_out(self, samples: Sequence[Sample], rows: list[int]) -> Mapping[str, list[int]]:
+        shares = defaultdict(list)
+        for row in rows:
+            if part := self._way(samples[row])[1]:
+                shares[part].append(row)
+        return shares
+
+    def gather(self, samples: Sequence[Sample], rows: list[int], results: Results) -> Scores:
+        items: list[Score | ItemError] = []
+        routes = []
+        for row in rows:
+            route, part = self._way(samples[row])
+            item = self.combined({part: results[part][row]}) if part else self._unknown(samples[row])
+            if isinstance(item, Score):
+                item.detail["route"] = route
+            items.append(item)
+            routes.append(route)
+        return Scores(items, routes=routes)
+
+    def _way(self, sample: Sample) -> tuple[str | None, str | None]:
+        """Its route and its part. A route is a metric's label, so it is always one that the config names."""
+        value = self._value(sample)
+        if value in self._routes:
+            return value, self._routes[value]
+        return (_OTHERWISE, self._otherwise) if self._otherwise else (None, None)
+
+    def _value(self, sample: Sample) -> str | None:
+        """TOML's keys are text. A column of numbers often turns 2 into 2.0."""
+        value = sample.metadata.get(self._by) if isinstance(sample.metadata, dict) else None
+        if value is None or isinstance(value, str):
+            return value
+        return json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+    def _unknown(self, sample: Sample) -> UnknownRoute:
+        if (value := self._value(sample)) is None:
+            return UnknownRoute(f"{self.name} routes by {self._by!r}, and the item's metadata has no such key")
+        known = f"{', '.join(map(repr, self._routes)):.500}"
+        return UnknownRoute(f"its {self._by} is {value!a:.100}, and {self.name} has routes for {known}")
