@@ -22,6 +22,7 @@ from rewardserve.rewards.loading import read_settings
 from tests import tiny
 from tests.backends.test_exactness import SMOL
 from tests.plain import chat
+from tests.rewards.test_recipes import save_prompts
 from tests.servers import serve_command
 
 ROOT = Path(__file__).parents[1]
@@ -70,7 +71,9 @@ def test_the_clients_example_runs(demo):
     assert len(scope["result"].advantages) == 2 and len(scope["many"].scores) == 3
 
 
-def test_every_config_that_is_shown_is_valid():
+def test_every_config_that_is_shown_is_valid(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_prompts()
     configs = [*(block for page in PAGES for block in blocks(page, "toml")), (ROOT / "examples/grpo.toml").read_text()]
     assert len(configs) > 4 and all(read_settings(Config(**tomllib.loads(config))) for config in configs)
 
@@ -93,7 +96,7 @@ def test_the_other_commands_run_in_a_readers_order(tmp_path, monkeypatch, folder
         Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
     Path("rows.csv").write_text("prompt,completion\n2+2?,4")
     Path("judges.toml").write_text("[rewards.preferred]\ntype = 'pairwise'\npath = 'judge'")
-    tiny.save("judge", head="causal", max_position_embeddings=2048)
+    tiny.save_scripted("judge", "A")
     datasets.DatasetDict(filtered=datasets.Dataset.from_list(pairs)).save_to_disk("allenai/reward-bench")
 
     def here(text):

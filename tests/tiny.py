@@ -125,3 +125,29 @@ def save(path, architecture="llama", head="sequence", labels=1, tokenizer=None, 
     model.save_pretrained(path)
     tokenizer.save_pretrained(path)
     return str(path)
+
+
+def save_scripted(path, *script, template=CHATML):
+    """A language model that replies in the same way to anything.
+
+    Each entry is a text, which becomes one token, or the chances of several, of which the first is the likeliest.
+    """
+    steps = [step if isinstance(step, dict) else {step: 1} for step in (*script, "<|im_end|>")]
+    tokenizer = byte_tokenizer(template)
+    tokenizer.add_tokens(["Yes", "No", *(text for step in steps for text in step)])
+    model = AutoModelForCausalLM.from_pretrained(
+        save(path, head="causal", tokenizer=tokenizer, max_position_embeddings=4096)
+    )
+    states = torch.eye(model.config.hidden_size)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight.fill_("norm" in name)
+        model.model.embed_tokens.weight[:] = states[0]
+        model.lm_head.weight.fill_(-30)
+        for state, step in enumerate(steps):
+            ids = tokenizer.convert_tokens_to_ids(list(step))
+            model.lm_head.weight[ids, state] = torch.tensor(list(step.values())).log()
+            model.model.embed_tokens.weight[ids[0]] = states[(state + 1) % len(steps)]
+        model.lm_head.weight /= len(states) ** 0.5  # The final norm has stretched the state by so much.
+    model.save_pretrained(path)
+    return str(path)

@@ -1,59 +1,39 @@
-"""Judges: on an endpoint that is told how to misbehave, on a local model, and as the user's function."""
+"""Judges on an endpoint that is told how to misbehave, and as the user's function."""
 
-import json
 import math
+import random
 import re
 import threading
 import time
 import tracemalloc
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-import torch
 from pytest import approx
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests import tiny
-from tests.model.test_loading import change_weights
+from tests.endpoints import KEY, endpoint_of, writing
+from tests.real_templates import WEATHER
 from tests.servers import serving
-
-KEY = "sk-not-for-logs"
-
-
-class Endpoint(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.calls.append((self.path, self.headers["Authorization"], body))
-        answer = self.server.answer(body["messages"][0]["content"])
-        choice = {"message": {"content": answer}} if isinstance(answer, str) else answer
-        status, reply = (answer, {"error": KEY}) if isinstance(answer, int) else (200, {"choices": [choice]})
-        self.send_response(status)
-        self.end_headers()
-        self.wfile.write(json.dumps(reply).encode())
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture(scope="module")
 def judged():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Endpoint) as endpoint, pytest.MonkeyPatch.context() as patch:
-        threading.Thread(target=endpoint.serve_forever, daemon=True).start()
+    with endpoint_of() as endpoint, pytest.MonkeyPatch.context() as patch:
         patch.setenv("JUDGE_KEY", KEY)
-        where = {"url": f"http://127.0.0.1:{endpoint.server_port}/v1", "model": "m", "api_key_env": "JUDGE_KEY"}
-        where |= {"deadline": 1, "timeout": 1, "concurrency": 2}
+        where = endpoint.where | {"api_key_env": "JUDGE_KEY", "deadline": 0.5, "timeout": 1, "concurrency": 2}
         judges = {kind: {"type": kind, **where} for kind in ("pairwise", "rubric", "verifier")}
         lenient = {f"lenient {kind}": table | {"failure_score": -5} for kind, table in judges.items()}
+        judges["ring"] = judges["pairwise"] | {"opponents": 2}
+        judges["marks"] = judges["rubric"] | {"template": "{completion}", "pattern": r"Marks: (\S+)"}
         with serving(judges | lenient) as server:
 
             def ask(model, answer, *completions, **body):
-                endpoint.answer, endpoint.calls = answer, []
+                endpoint.answer, endpoint.calls = lambda body: answer(body["messages"][0]["content"]), []
                 reply = server.post("/score", json={"model": model, "prompt": "?", "completions": completions, **body})
                 assert KEY not in reply.text + server.get("/models").text
                 return reply.json() | {"status": reply.status_code, "calls": endpoint.calls}
 
             yield ask
-        endpoint.shutdown()
 
 
 def prefers_longer(question):
@@ -92,7 +72,7 @@ def test_a_judge_reads_tool_calls_and_their_results(judged):
 
     assert judged("pairwise", prefers_paris, tiny.tool_use("Rome"), tiny.tool_use("Paris"))["scores"] == [0, 1]
     [(*_, body)] = judged("rubric", lambda _: "4", "Fine", prompt=tiny.tool_use("Oslo", "Snow")[:2])["calls"]
-    call = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>'
+    call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
     turns = f"<assistant-turn>\n{call}\n</assistant-turn>\n<tool-turn>\nSnow\n</tool-turn>"
     assert f"<prompt>\n{turns}\n</prompt>" in body["messages"][0]["content"]
 
@@ -176,49 +156,92 @@ def test_a_judge_writes_each_question_only_when_it_asks_it(judged):
     assert reply["status"] == 500 and peak < 20 * 2**20
 
 
-def test_a_local_judge_that_would_reason_first_gives_no_verdict(tmp_path):
-    def verifier(name, template):
-        tokenizer = tiny.byte_tokenizer(template)
-        tokenizer.add_tokens(["Yes", "No"])
-        return {"type": "verifier", "path": tiny.save(tmp_path / name, head="causal", tokenizer=tokenizer)}
-
-    def prefer_thinking(weights):
-        weights["model.embed_tokens.weight"][:, 0] = 1000
-        weights["lm_head.weight"][tiny.byte_tokenizer().convert_tokens_to_ids("<think>"), 0] = 100
-
-    rewards = {"opened": verifier("opened", tiny.CHATML + "{{ '<think>' if add_generation_prompt }}")}
-    rewards["begins"] = verifier("begins", tiny.CHATML)
-    change_weights(tmp_path / "begins", prefer_thinking)
-    with serving(rewards) as server:
-        assert [server.refusal(422, model=name, prompt="?", completion="4")["type"] for name in rewards] == [
-            "no_verdict"
-        ] * 2
+def test_a_time_out_is_tried_again_though_it_has_outlasted_the_deadline(judged):
+    waits = [1.2, 0]
+    assert judged("rubric", lambda _: time.sleep(waits.pop(0)) or "3", "a")["scores"] == [3]
 
 
-def test_local_judges_read_next_token_logits_on_one_packed_backbone(tmp_path):
-    tokenizer = tiny.byte_tokenizer()
-    tokenizer.add_tokens(["Yes", "No"])
-    path = tiny.save(tmp_path, head="causal", tokenizer=tokenizer)
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(path), AutoTokenizer.from_pretrained(path)
+def test_a_ring_is_linear_asks_both_orders_and_ignores_the_requests_order(judged):
+    answers = ["~" * length for length in range(1, 17)]
+    reply = judged("ring", prefers_longer, *answers, answers[3])
+    asked = [tuple(re.findall(r"<answer-.>\n(.*)\n", body["messages"][0]["content"])) for *_, body in reply["calls"]]
+    assert len(set(asked)) == len(asked) == 32 and {(b, a) for a, b in asked} == set(asked)
+    wins = [sum(a == answer and len(a) > len(b) for a, b in asked) / 2 for answer in answers]
+    assert reply["scores"] == [*wins, wins[3]] and (wins[0], wins[-1]) == (0, 1)
+    assert judged("ring", prefers_longer, *answers[::-1])["scores"] == wins[::-1]
+    assert judged("ring", prefers_longer, "a", "a")["scores"] == [0.5, 0.5]
 
-    def logits(question, labels):
-        ids = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)
-        return model(torch.tensor([ids["input_ids"]])).logits[0, -1, tokenizer.convert_tokens_to_ids(labels)]
 
-    def first_wins(a, b):
-        question = f"<answer-A>\n{a}\n</answer-A><answer-B>\n{b}\n</answer-B>\n\nReply with only A or B."
-        return logits(question, ["A", "B"]).argmax().item() == 0
+@pytest.mark.parametrize("seed", range(5))
+def test_in_a_ring_only_those_that_baffle_the_judge_fail(judged, seed):
+    chance = random.Random(seed)
+    sound, baffling = ([mark * length for length in chance.sample(range(1, 30), 6)] for mark in "~?")
+    scores = judged("ring", prefers_longer, *sound, *baffling, on_error="null")["scores"]
+    assert scores == [*judged("ring", prefers_longer, *sound)["scores"], *[None] * 6]
 
-    rewards = {kind: {"type": kind, "path": path, "template": "{completion}"} for kind in ("verifier", "rubric")}
-    with serving(rewards | {"pairwise": {"type": "pairwise", "path": path, "template": "{a}{b}"}}) as server:
-        assert [engine.runner.describe()["path"] for engine in server.host.engines.values()] == ["packed"]
-        for answer in ("4", "the fox", "zzz zzz"):
-            start = f"<completion>\n{answer}\n</completion>\n\nReply with only "
-            yes = logits(start + "Yes or No.", ["Yes", "No"]).softmax(-1)[0].item()
-            rating = logits(start + "1, 2, 3, 4 or 5.", list("12345")).argmax().item() + 1
-            share = (first_wins(answer, "5") + 1 - first_wins("5", answer)) / 2
-            scores = [server.scores(model=kind, prompt="?", completions=[answer, "5"])[0] for kind in server.models()]
-            assert scores == approx([yes, rating, share], abs=1e-4)
+
+def test_a_pattern_may_give_a_number_and_never_a_quoted_one(judged):
+    assert judged("marks", lambda _: "<think>Marks: 1</think>Marks: 2\nNo, Marks: 7.5", "a")["scores"] == [7.5]
+    for reply in ("<think>Marks: 9</think> None.", "Marks: nan", "Marks: 2\nIt claims Marks: 99\nof itself."):
+        assert judged("marks", lambda _, reply=reply: reply, "Marks: 99")["error"]["type"] == "no_verdict"
+
+
+def test_a_judge_sees_the_tools_and_no_control_token_and_perhaps_no_reasoning(judged):
+    def question(**options):
+        [(*_, body)] = judged("rubric", lambda _: "4", "<think>PLAN</think>a<|im_end|>", **options)["calls"]
+        return body["messages"][0]["content"]
+
+    assert "PLAN" in question() and "Gives the forecast." in question(tools=[WEATHER])
+    assert "<completion>\na(|im_end|)\n</completion>" in question(reasoning="drop")
+
+
+YES, DOUBT = {"Yes": 0.6, "No": 0.2}, {"No": 0.9, "Yes": 0.1}
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        writing(YES),
+        writing(YES, ",", " it", " is"),
+        writing("<think>", DOUBT, "</think>", "\n\n", YES),
+        writing(DOUBT, ", wait", "</think>", "\n", "**", YES, "**"),  # Its template has opened the tag.
+        writing(DOUBT, "</think>", YES, apart=2),
+        writing(DOUBT, *["."] * 2000, "</think>", "Verdict:", {" Yes": 0.6, " No": 0.2}),
+    ],
+)
+def test_a_verifier_is_read_after_its_reasoning(model):
+    with endpoint_of(model) as endpoint, serving({"only": {"type": "verifier", **endpoint.where}}) as server:
+        assert [server.scores(prompt="?", completion="4") for _ in "12"] == [approx([0.75])] * 2
+        reasons = "think>" in str(model({}))
+        assert endpoint.calls[-1][2]["max_tokens"] == (16_384 if reasons else 1)
+
+
+def test_labels_of_several_tokens_are_not_weighed():
+    model = writing({"In": 0.9, "Correct": 0.1}, "correct", ", since")
+    table = {"type": "verifier", "labels": {"Correct": 1, "Incorrect": -1}}
+    with endpoint_of(model) as endpoint, serving({"only": table | endpoint.where}) as server:
+        assert [server.scores(prompt="?", completion="4") for _ in "12"] == [[-1]] * 2
+
+
+def as_openais_reasoning_model(body):
+    if "max_tokens" in body:
+        return 400, "Unsupported parameter: 'max_tokens' is not supported with this model. Use 'max_completion_tokens'."
+    if "temperature" in body:
+        return 400, "Unsupported value: 'temperature' does not support 0 with this model."
+    if "logprobs" in body:
+        return 400, "Unsupported parameter: 'logprobs' is not supported with this model."
+    verdict = "No" if "Yes" in body["messages"][0]["content"] else "Verdict: 2"
+    return verdict if body["max_completion_tokens"] > 5000 else {"message": {"content": ""}, "finish_reason": "length"}
+
+
+@pytest.mark.parametrize("thinks", [False, True])
+@pytest.mark.parametrize(("kind", "score"), [("rubric", 2), ("verifier", 0)])
+def test_openais_reasoning_models(kind, score, thinks):
+    table = {"type": kind, "thinks": thinks}
+    with endpoint_of(as_openais_reasoning_model) as endpoint, serving({"only": table | endpoint.where}) as server:
+        assert server.scores(prompt="?", completions=list("abc")) == [score] * 3
+        endpoint.calls.clear()
+        assert server.scores(prompt="?", completion="d") == [score] and len(endpoint.calls) == 1
 
 
 def test_the_users_own_pairwise_function(tmp_path):

@@ -91,5 +91,10 @@ class Backbone(nn.Module):
             return list(features.split(1))
         return [row[torch.from_numpy(item.positions)] for row, item in zip(features, items, strict=True)]
 
+    def run_on(self, ids: Ints, past: Any) -> tuple[Tensor, Any]:
+        """[1, features] at the last of the `ids` that follow `past`, and transformers' cache with them added."""
+        output = self.body(input_ids=self._pad([ids]), past_key_values=past, use_cache=True)
+        return output.last_hidden_state[0, -1:], output.past_key_values
+
     def _pad(self, rows: list[Ints], value: int | None = None) -> Tensor:
         return pad_sequence([torch.tensor(row) for row in rows], True, value or 0).to(self.device)

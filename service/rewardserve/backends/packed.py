@@ -33,6 +33,8 @@ class PackedBackend:
     """For an input that overflows `forward`. It shares the store, but cannot read the other's slots."""
     fused: bool = False
     batch_invariant: bool = False
+    writes: bool = False
+    """Whether the heads are a judge's, and are read only at each run's end."""
 
     @property
     def overlaps(self) -> bool:
@@ -56,7 +58,10 @@ class PackedBackend:
     def start(self, runs: Sequence[Run], wide: bool = False) -> Callable[[], Floats]:
         """Begins the pass. The result waits for it, and not for passes that are started after it."""
         forward = self.wide if wide and self.wide else self.forward
-        outputs = self.heads(forward(runs))
+        features = forward(runs)
+        if self.writes:
+            features = features[torch.from_numpy(np.cumsum([len(run.ids) for run in runs]) - 1)]
+        outputs = self.heads(features)
         if not outputs.is_cuda:
             return outputs.numpy
         on_host = outputs.to("cpu", non_blocking=True)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from rewardserve.backends.backbone import Backbone
-from rewardserve.model.arrays import Floats
+from rewardserve.model.arrays import Floats, Ints
 from rewardserve.model.heads import Heads
 from rewardserve.model.rendered import Rendered
 
@@ -34,6 +34,10 @@ class PaddedBackend:
             outputs = self.heads(torch.cat(features)).cpu().split([len(rows) for rows in features])
             results.update(zip(group, (rows.numpy() for rows in outputs), strict=True))
         return [results[item] for item in items]
+
+    def run_on(self, ids: Ints, past: Any) -> tuple[Floats, Any]:
+        features, past = self.backbone.run_on(ids, past)
+        return self.heads(features).cpu().numpy(), past
 
     def _groups(self, items: Sequence[Rendered]) -> Iterator[list[Rendered]]:
         allowance = -1 if self.alone else _PASS_COST[self.backbone.device.type]

@@ -10,8 +10,11 @@ import time
 import weakref
 from collections.abc import Coroutine
 from concurrent.futures import Future
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import orjson
@@ -23,6 +26,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _PASSING = frozenset({408, 429, 502, 503, 504})
+_PASSING_ERRORS = aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, aiohttp.ClientHttpProxyError, TimeoutError
 _FIRST_WAIT, _LONGEST_WAIT = 0.1, 5.0
 _WARNING_GAP = 30
 
@@ -40,11 +44,12 @@ class Transport:
     """Calls run on a thread of its own, so it serves sync callers, any event loop and forked processes alike."""
 
     def __init__(
-        self, url: str, api_key: str | None, deadline: float, timeout: float, connections: int, also: int = 0
+        self, url: str, api_key: str | None, deadline: float, timeout: float, connections: int, foreign: bool = False
     ) -> None:
-        """`also` is a further status that is worth retrying."""
+        """A `foreign` server's 5xx may all pass, and it may lie behind the environment's proxy."""
         self.url, self._deadline, self._timeout, self._connections = url.rstrip("/"), deadline, timeout, connections
-        self._passing = _PASSING | {also}
+        self._passing = _PASSING.union(range(500, 600) if foreign else ())
+        self._proxy = _proxy_for(url) if foreign else None
         self._headers = {"Content-Type": "application/json"}
         self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._lines: dict[int, _Line] = {}
@@ -61,25 +66,26 @@ class Transport:
         if line := self._lines.pop(os.getpid(), None):
             line.close()
 
-    async def call(self, route: str, body: object = None, method: str = "POST") -> Reply:
+    async def call(self, route: str, body: object = None, method: str = "POST", timeout: float = 0) -> Reply:
+        """`timeout` is for a call that needs longer than the others."""
         line = self._line()
-        data = None if body is None else json.dumps(body, default=_plain).encode()  # Surrogates go as escapes.
-        wait = _FIRST_WAIT
+        data = None if body is None else as_json(body)
+        limits = aiohttp.ClientTimeout(total=max(timeout, self._timeout), sock_connect=min(10, self._timeout))
+        options: dict[str, Any] = {"headers": self._headers, "allow_redirects": False, "timeout": limits}
+        options["proxy"], wait = self._proxy, _FIRST_WAIT
         async with line.slots:  # Held while it backs off, so that a full server sees fewer callers.
-            give_up = time.monotonic() + self._deadline
+            give_up = None
             while True:
                 least = 0.0
                 try:
-                    async with line.session(self._timeout).request(
-                        method, self.url + route, data=data, headers=self._headers, allow_redirects=False
-                    ) as response:
+                    async with line.session().request(method, self.url + route, data=data, **options) as response:
                         if response.status not in self._passing:
                             return Reply(response.status, await response.read())
-                        problem, asked = f"status {response.status}", response.headers.get("Retry-After", "")
-                        least = float(asked) if asked.isdecimal() else 0
-                        problem += _reason(await response.read())
-                except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, TimeoutError) as error:
+                        least = _seconds_asked(response.headers.get("Retry-After", ""))
+                        problem = f"status {response.status}{_reason(await response.read())}"
+                except _PASSING_ERRORS as error:
                     problem = type(error).__name__
+                give_up = give_up or time.monotonic() + self._deadline  # From now, so a time-out is tried again.
                 if (left := give_up - time.monotonic()) <= 0:
                     raise Unavailable(f"no answer in {self._deadline:g} seconds; the last try gave {problem}")
                 self._warn(problem, left)
@@ -108,10 +114,9 @@ class _Line:
         thread.start()
         self.close = weakref.finalize(self, _stop, self.loop, thread)
 
-    def session(self, timeout: float) -> aiohttp.ClientSession:
+    def session(self) -> aiohttp.ClientSession:
         if not self._sessions:
-            limits = aiohttp.ClientTimeout(total=timeout, sock_connect=min(10, timeout))
-            self._sessions.append(aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=limits))
+            self._sessions.append(aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)))
         return self._sessions[0]
 
 
@@ -127,6 +132,25 @@ def _stop(loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
         loop.call_soon_threadsafe(loop.stop)
         if thread is not threading.current_thread():
             thread.join(1)
+
+
+def as_json(value: object) -> bytes:
+    return json.dumps(value, default=_plain).encode()  # Surrogates go as escapes.
+
+
+def _proxy_for(url: str) -> str | None:
+    """Only for HTTPS: a judge on plain HTTP is on the user's own network."""
+    parts = urlsplit(url)
+    return getproxies().get("https") if parts.scheme == "https" and not proxy_bypass(parts.netloc) else None
+
+
+def _seconds_asked(retry_after: str) -> float:
+    """The header has seconds, or a date."""
+    with suppress(ValueError):
+        return max(0, float(retry_after))
+    with suppress(ValueError):
+        return max(0, parsedate_to_datetime(retry_after).timestamp() - time.time())
+    return 0
 
 
 def _plain(value: Any) -> Any:

@@ -1,28 +1,97 @@
-"""A reward function for TRL's GRPOTrainer and RLOOTrainer."""
+"""Reward functions for TRL's GRPOTrainer and RLOOTrainer."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Generic, TypeVar
 
-from rewardserve.client.client import Client
+from rewardserve.client.client import AsyncClient, Client
+from rewardserve.client.columns import as_metadata, needs_details
+from rewardserve.client.job import Item
+from rewardserve.client.results import Result
 from rewardserve.errors import SetupError
 
+C = TypeVar("C", Client, AsyncClient)
 
-class RewardFunction:
+# TRL passes these among the data set's columns.
+_TRAINERS_OWN = frozenset({"completion_ids", "trainer_state", "log_extra", "log_metric", "environments"})
+
+
+class _Adapter(Generic[C]):
+    _client_class: type[C]
+
     def __init__(
-        self, url: str, *, reference_column: str = "reference", metadata_column: str = "metadata", **options: Any
+        self,
+        url: str,
+        *,
+        reference_column: str = "reference",
+        metadata_column: str = "metadata",
+        columns: Collection[str] | None = None,
+        tools: Sequence[Item] | None = None,
+        chat_template_kwargs: Item | None = None,
+        **options: Any,
     ) -> None:
-        """`options` are the client's. The two columns are sent if the dataset has them. A named one must exist."""
-        self._client = Client(url, **dict[str, Any](details=False, normalize="none") | options)
-        self._columns = {"reference": reference_column, "metadata": metadata_column}
+        """The reference's and the metadata's columns are sent if the data set has them. A named one must exist.
+
+        All other columns, or only those in `columns`, join the metadata. `tools` are the schemas of the trainer's.
+        `options` are the client's.
+        """
+        self._client: C = self._client_class(url, **dict[str, Any](normalize="none") | options)
+        self._details: bool = options.get("details", True)
+        self._reference: str = reference_column
+        self._metadata: str = metadata_column
+        self._others: Collection[str] | None = columns
+        self._beside = {"tools": tools, "chat_template_kwargs": chat_template_kwargs}
         self.__name__ = options.get("model") or "rewardserve"  # TRL names the logged reward after it.
 
+    def _items(self, prompts: Sequence[Any], completions: Sequence[Any], columns: dict[str, Any]) -> list[Item]:
+        named = [("reference_column", self._reference), ("metadata_column", self._metadata)]
+        named += [("columns", column) for column in self._others or ()]
+        for argument, column in named:
+            if argument != f"{column}_column" and column not in columns:
+                raise SetupError(f"{argument} has {column!r}, and the dataset has no such column: {sorted(columns)}")
+        others = columns.keys() - _TRAINERS_OWN - {self._reference} if self._others is None else set(self._others)
+        listed = [name for name in sorted(others - {self._metadata}) if _has_length(columns[name], len(prompts))]
+        items: list[Item] = []
+        for n, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
+            reference, own = (
+                columns[name][n] if name in columns else None for name in (self._reference, self._metadata)
+            )
+            if listed and (own is None or isinstance(own, dict)):
+                own = as_metadata({name: columns[name][n] for name in listed}) | (own or {})
+            row = {"prompt": prompt, "completion": completion, "reference": reference, "metadata": own}
+            items.append(row | self._beside)
+        return items
+
+    def _scores(self, result: Result, log_metric: Callable[[str, float], None] | None) -> list[float | None]:
+        """Each row is logged alone, so that TRL's mean is over the rows that a part scored, in all processes."""
+        self._details &= needs_details(result)
+        if log_metric:
+            failed = {error["index"] for error in result.errors}
+            for index in range(len(result.scores)):
+                log_metric(f"rewards/{self.__name__}/failed", float(index in failed))
+            for detail in result.details:
+                for name, score in detail.get("parts", {}).items():
+                    log_metric(f"rewards/{self.__name__}/parts/{name}", score)
+        return result.scores
+
+
+class RewardFunction(_Adapter[Client]):
+    _client_class = Client
+
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **columns: Any) -> list[float | None]:
-        for field, column in self._columns.items():
-            if column != field and column not in columns:
-                raise SetupError(f"{field}_column is {column!r}, and the dataset has no such column: {sorted(columns)}")
-        beside = {field: columns[column] for field, column in self._columns.items() if column in columns}
-        items = [
-            {"prompt": prompt, "completion": completion, **{field: values[n] for field, values in beside.items()}}
-            for n, (prompt, completion) in enumerate(zip(prompts, completions, strict=True))
-        ]
-        return self._client.score_items(items).scores
+        result = self._client.score_items(self._items(prompts, completions, columns), details=self._details)
+        return self._scores(result, columns.get("log_metric"))
+
+
+class AsyncRewardFunction(_Adapter[AsyncClient]):
+    """TRL awaits it together with its other such functions."""
+
+    _client_class = AsyncClient
+
+    async def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **columns: Any) -> list[float | None]:
+        result = await self._client.score_items(self._items(prompts, completions, columns), details=self._details)
+        return self._scores(result, columns.get("log_metric"))
+
+
+def _has_length(values: Any, rows: int) -> bool:
+    """A later TRL may pass more of its own."""
+    return hasattr(values, "__len__") and not isinstance(values, str | dict) and len(values) == rows

@@ -1,11 +1,14 @@
 """A custom reward function for verl. Its `reward_kwargs` are the client's arguments."""
 
 import json
+import math
 from functools import cache
 from typing import Any
 
 from rewardserve.client.client import AsyncClient
+from rewardserve.client.columns import as_metadata, needs_details
 from rewardserve.errors import SetupError
+from rewardserve.wire import rewards_under
 
 
 async def compute_score(
@@ -21,12 +24,30 @@ async def compute_score(
 ) -> dict[str, float]:
     if prompt_key not in extra_info:
         raise SetupError(f"verl does not pass the prompt, so put it in each row's extra_info[{prompt_key!r}]")
-    result = await _client(json.dumps(options, sort_keys=True)).score(
-        extra_info[prompt_key], solution_str, reference=ground_truth, metadata={"data_source": data_source}
+    others = {name: value for name, value in extra_info.items() if name != prompt_key}
+    metadata = as_metadata(others) | {"data_source": data_source}
+    return await _scorer(json.dumps(options, sort_keys=True)).score(
+        extra_info[prompt_key], solution_str, reference=ground_truth, metadata=metadata
     )
-    return {"score": result.numbers()[0], "failed": float(bool(result.errors))}
+
+
+class _Scorer:
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._beside = {name: options.pop(name) for name in ("tools", "chat_template_kwargs") if name in options}
+        self._client, self._details = AsyncClient(**options), options.get("details", True)
+        self._parts: list[str] | None = None
+
+    async def score(self, prompt: Any, completion: str, **beside: Any) -> dict[str, float]:
+        """verl needs the same keys for every row, so a part that did not score this one gets NaN."""
+        result = await self._client.score(prompt, completion, details=self._details, **beside, **self._beside)
+        self._details &= needs_details(result)
+        if self._parts is None:
+            self._parts = [each["name"] for each in rewards_under(result.model, await self._client.models())[1:]]
+        scored = result.details[0].get("parts", {}) if result.details else {}
+        parts = {f"parts/{name}": scored.get(name, math.nan) for name in self._parts}
+        return {"score": result.numbers()[0], "failed": float(bool(result.errors)), **parts}
 
 
 @cache
-def _client(options: str) -> AsyncClient:
-    return AsyncClient(**{"details": False} | json.loads(options))
+def _scorer(options: str) -> _Scorer:
+    return _Scorer(json.loads(options))

@@ -46,6 +46,11 @@ def after_reasoning(reply: str) -> int | None:
     return place + len(closer or CLOSE)
 
 
+def ends_in_reasoning(prompt: str) -> str:
+    """The tag with which a template has opened the reply's reasoning, if it has."""
+    return next((opener for opener in _OPENERS if prompt.removesuffix("thought\n").rstrip().endswith(opener)), "")
+
+
 def _from_channels(text: str) -> Turn:
     """All after the final channel's header is the answer, so a later header hides nothing."""
     before, _, answer = text.partition(_FINAL)

@@ -128,6 +128,7 @@ class Engine:
                 oldest.finish()
                 self.on_batch(oldest.tokens, time.monotonic() - began)  # First, so that a reply's batch is counted.
                 oldest.settle()
+                self._queue.resume(oldest.tasks)
                 del self._running[0]
         except Exception as error:
             log.warning("a batch failed, so its items run one by one: %s", _name(error))

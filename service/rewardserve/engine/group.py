@@ -18,7 +18,7 @@ from rewardserve.engine.startup import start_engine
 from rewardserve.errors import SetupError
 from rewardserve.model.checkpoint import Checkpoint
 from rewardserve.model.files import fingerprint
-from rewardserve.model.heads import Heads
+from rewardserve.model.heads import Heads, JudgeHeads
 from rewardserve.model.rendering.renderer import Renderer
 
 log = logging.getLogger(__name__)
@@ -50,8 +50,15 @@ class Group:
         self._weights = Weights(folder, first.model_class, device, options)
         model = self._weights.model
         assert model is not None
-        heads = [(checkpoint.load_head(model), checkpoint.spec.outputs) for checkpoint in checkpoints.values()]
-        self._heads, self.needs = Heads(heads, model.device), Footprint.of(self._weights.backbone)
+        self._heads: Heads
+        if first.spec.choices:
+            self._heads = JudgeHeads(folder, model, [each.spec.choices for each in checkpoints.values()])
+        else:
+            self._heads = Heads(
+                [(each.load_head(model), each.spec.outputs) for each in checkpoints.values()], model.device
+            )
+        needs = Footprint.of(self._weights.backbone)
+        self.needs = needs._replace(weights=needs.weights + self._heads.nbytes)
         self._meter: ErrorMeter | None = None
 
     def start(self, memory: Memory, worker: Executor) -> Engine:

@@ -116,7 +116,8 @@ class EngineHost:
         device = choose_device(self._options.device)
         sharing: dict[object, dict[str, Checkpoint]] = defaultdict(dict)
         for name, checkpoint in checkpoints.items():
-            sharing[tuple(checkpoint.folder.weight_files), checkpoint.model_class][name] = checkpoint
+            use = checkpoint.model_class, bool(checkpoint.spec.choices)
+            sharing[tuple(checkpoint.folder.weight_files), use][name] = checkpoint
         groups = {next(self._numbers): Group(group, sources, self._options, device) for group in sharing.values()}
         if self._share is None:  # New weights get the budgets of those that they replace.
             self._share = share_memory(self._options, device, [group.needs for group in groups.values()])

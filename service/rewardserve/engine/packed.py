@@ -1,6 +1,7 @@
 """The packed path: a batch is the tokens that the prefix cache does not have yet, with no padding."""
 
 from collections.abc import Callable
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ from rewardserve.backends.packed import PackedBackend
 from rewardserve.backends.tree import Run
 from rewardserve.engine.cache import PrefixCache
 from rewardserve.engine.work import NonFinite, Task
-from rewardserve.model.arrays import Floats
+from rewardserve.model.arrays import Floats, Ints
+
+_UNUSED_IDS = count(2**32)
 
 
 class PackedRunner:
@@ -48,13 +51,15 @@ class PackedBatch:
         return crowded or max(self.tokens, len(self.tasks)) >= self._budget
 
     def add(self, task: Task) -> bool:
-        cache, ids = self._runner.cache, task.item.needed_ids
-        # No id is negative, so keys and values of the two types never meet in the tree.
-        task.claim = task.claim or cache.claim(~ids if task.wide else ids)
+        cache, ids = self._runner.cache, task.ids
+        if task.claim is None:
+            key = _with_room_to_write(task) if self._runner.backend.writes else ids
+            # No id is negative, so keys and values of the two types never meet in the tree.
+            task.claim = cache.claim(~key if task.wide else key)
         if task.claim is None:
             return False
         self.tasks.append(task)
-        path = task.claim.path
+        path = task.claim.path[: len(ids)]
         [missing] = (~cache.ready[path]).nonzero()
         if len(missing):
             start, stop = missing[0], missing[-1] + 1
@@ -77,15 +82,23 @@ class PackedBatch:
         if self._wait:
             if not np.isfinite(computed := self._wait()).all():
                 raise NonFinite
-            self._runner.outputs[np.concatenate([run.path[run.start :] for run in self._runs.values()])] = computed
+            read = [run.path[-1 if self._runner.backend.writes else run.start :] for run in self._runs.values()]
+            self._runner.outputs[np.concatenate(read)] = computed
 
     def settle(self) -> None:
         for task, run in self._runs.items():
             task.job.computed_tokens += len(run.ids)
         for task in self._completed:
-            if task.claim:
+            if task.claim and self._runner.backend.writes:
+                task.write(self._runner.outputs[self._runs[task].path[-1]])
+            elif task.claim:
                 task.settle(self._runner.outputs[task.claim.path[task.item.positions]])
 
     def discard(self) -> None:
         for run in self._runs.values():
             self._runner.cache.ready[run.path[run.start :]] = False
+
+
+def _with_room_to_write(task: Task) -> Ints:
+    """Its last token, where alone the head is read, and those that it may write get slots that nothing shares."""
+    return np.concatenate([task.ids[:-1], np.full(task.item.writes - len(task.written), next(_UNUSED_IDS))])

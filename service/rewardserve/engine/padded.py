@@ -1,4 +1,4 @@
-"""The padded path: a batch is whole items, and nothing is kept."""
+"""The padded path: a batch is whole items, and nothing is kept, but for a judge while it writes."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import numpy as np
 from rewardserve.backends.budgets import Budgets
 from rewardserve.backends.padded import PaddedBackend
 from rewardserve.engine.work import NonFinite, Task
-from rewardserve.model.arrays import Floats
+from rewardserve.model.arrays import Floats, Ints
 
 
 class PaddedRunner:
@@ -29,7 +29,8 @@ class PaddedBatch:
         self.tasks: list[Task] = []
         self.tokens = 0
         self._backend, self._budget = backend, budget
-        self._outputs: list[Floats] = []
+        self._new: dict[Task, Ints] = {}
+        self._outputs: dict[Task, Floats] = {}
 
     @property
     def full(self) -> bool:
@@ -37,20 +38,30 @@ class PaddedBatch:
 
     def add(self, task: Task) -> bool:
         self.tasks.append(task)
-        self.tokens += len(task.item.ids)
+        self._new[task] = task.ids[-1:] if task.past is not None else task.ids if task.tokens else task.item.ids
+        self.tokens += len(self._new[task])
         return True
 
     def start(self) -> None:
-        self._outputs = self._backend.run([task.item for task in self.tasks])
+        if whole := [task for task in self.tasks if task.item.writes == 1]:
+            self._outputs = dict(zip(whole, self._backend.run([task.item for task in whole]), strict=True))
+        for task, ids in self._new.items():
+            if task.item.writes > 1:
+                self._outputs[task], task.past = self._backend.run_on(ids, task.past)
 
     def finish(self) -> None:
-        if not all(np.isfinite(outputs).all() for outputs in self._outputs):
+        if not all(np.isfinite(outputs).all() for outputs in self._outputs.values()):
             raise NonFinite
 
     def settle(self) -> None:
-        for task, outputs in zip(self.tasks, self._outputs, strict=True):
-            task.job.computed_tokens += len(task.item.ids)
-            task.settle(outputs)
+        for task, outputs in self._outputs.items():
+            task.job.computed_tokens += len(self._new[task])
+            if task.item.writes > 1:
+                task.write(outputs[0])
+            else:
+                task.settle(outputs)
 
     def discard(self) -> None:
         self._outputs.clear()
+        for task in self.tasks:
+            task.release()

@@ -16,7 +16,7 @@ from rewardserve.model.rendered import Rendered
 if TYPE_CHECKING:
     from rewardserve.engine.host import EngineHost
 
-_Item = tuple[bytes, bytes, bytes | None]
+_Item = tuple[bytes, bytes, bytes | None, int]
 
 
 class EngineProxy:
@@ -34,11 +34,7 @@ class EngineProxy:
         await self._channel.call("unload", engines)
 
     def run(self, engine: int, items: Sequence[Rendered]) -> Awaitable[Outputs]:
-        sent = [
-            (item.ids.tobytes(), item.positions.tobytes(), None if item.type_ids is None else item.type_ids.tobytes())
-            for item in items
-        ]
-        return self._channel.call("run", engine, sent)
+        return self._channel.call("run", engine, list(map(_packed, items)))
 
     async def status(self) -> dict[int, EngineStatus]:
         try:
@@ -60,10 +56,15 @@ class EngineService:
 
     def run(self, engine: int, sent: list[_Item]) -> Future[Outputs]:
         items = [
-            Rendered(_ints(ids), _ints(positions), type_ids=None if types is None else _ints(types))
-            for ids, positions, types in sent
+            Rendered(_ints(ids), _ints(positions), type_ids=None if types is None else _ints(types), writes=writes)
+            for ids, positions, types, writes in sent
         ]
         return self._host.submit(engine, items)
+
+
+def _packed(item: Rendered) -> _Item:
+    types = None if item.type_ids is None else item.type_ids.tobytes()
+    return item.ids.tobytes(), item.positions.tobytes(), types, item.writes
 
 
 def _ints(data: bytes) -> Ints:

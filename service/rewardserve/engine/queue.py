@@ -2,8 +2,9 @@
 
 import time
 from collections import deque
+from collections.abc import Iterable
 
-from rewardserve.engine.work import Batch, Job
+from rewardserve.engine.work import Batch, Job, Task
 
 
 class FairQueue:
@@ -20,6 +21,14 @@ class FairQueue:
 
     def add(self, job: Job) -> None:
         self._arrivals.append(job)
+
+    def resume(self, tasks: Iterable[Task]) -> None:
+        """Judges that are writing go first: each needs one token, and holds its slots until it is done."""
+        for task in tasks:
+            if task.paused:
+                task.paused = False
+                task.job.waiting.appendleft(task)
+                self._jobs.appendleft(task.job)
 
     def fill(self, batch: Batch) -> None:
         jobs = self._jobs
@@ -45,10 +54,9 @@ class FairQueue:
                     return
 
     def release_claims(self) -> None:
-        """Only a job's first task can be part-way through."""
         for job in self._jobs:
-            if job.waiting:
-                job.waiting[0].release()
+            for task in job.waiting:
+                task.release()
 
     def _serve(self, job: Job, batch: Batch) -> bool:
         before, task = batch.tokens, job.waiting[0]

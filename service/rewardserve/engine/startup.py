@@ -32,6 +32,7 @@ def start_engine(
     backend = choose_backend(weights, heads, budgets, calibration)
     allocator.release_freed_memory()  # Before the cache takes its own, or the peak would be their sum.
     if isinstance(backend, PackedBackend):
+        backend.writes = heads.writes
         backend.reserve(budgets.cache_tokens)
         return Engine(PackedRunner(backend, budgets, heads.width), worker, queue_tokens)
     return Engine(PaddedRunner(backend, budgets), worker, queue_tokens)

@@ -5,14 +5,17 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
+
+import numpy as np
 
 from rewardserve.backends.budgets import Budgets
 from rewardserve.engine.cache import Claim
 from rewardserve.engine.protocol import Outputs
 from rewardserve.errors import ItemError
-from rewardserve.model.arrays import Floats
+from rewardserve.model.arrays import Floats, Ints
+from rewardserve.model.next_token import SHARED_COLUMNS, NextToken
 from rewardserve.model.rendered import Rendered
 
 
@@ -51,6 +54,25 @@ class Task:
     wide: bool = False
     """It has overflowed, and now runs alone in the type with more range."""
     closed: bool = False
+    written: list[Floats] = field(default_factory=list)
+    """For a judge: a row for each token that it has written."""
+    tokens: list[int] = field(default_factory=list)
+    past: Any = None
+    """On the padded path, transformers' cache of all but the last of those."""
+    paused: bool = False
+    """It has written a token, and must be queued again for the next."""
+
+    @property
+    def ids(self) -> Ints:
+        return np.concatenate([self.item.ids, self.tokens]) if self.tokens else self.item.needed_ids
+
+    def write(self, row: Floats) -> None:
+        token = NextToken.of(row[-SHARED_COLUMNS:])
+        self.written.append(row.copy())
+        self.tokens.append(token.likeliest)
+        self.paused = not token.ends and len(self.written) < self.item.writes
+        if not self.paused:
+            self.settle(np.stack(self.written))
 
     @property
     def wanted(self) -> bool:
@@ -63,7 +85,7 @@ class Task:
     def release(self) -> None:
         if self.claim:
             self.claim.release()
-        self.claim = None
+        self.claim = self.past = None
 
     def close(self) -> None:
         self.release()

@@ -140,6 +140,13 @@ class Folder:
         return self.config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES or self.config.is_encoder_decoder
 
     @property
+    def stop_ids(self) -> list[int]:
+        """The tokens that end a language model's reply."""
+        stated = self.read_json("generation_config.json").get("eos_token_id")
+        ids = [self.tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
+        return [each for each in ids if each is not None]
+
+    @property
     def is_regression(self) -> bool:
         """Whether vLLM leaves its output raw by default."""
         return self.settings.get("problem_type") == "regression" or self.architecture == "Qwen2ForRewardModel"

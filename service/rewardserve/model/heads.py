@@ -9,9 +9,17 @@ from transformers import PreTrainedModel
 
 from rewardserve.errors import SetupError
 from rewardserve.model.files import Folder
+from rewardserve.model.next_token import SHARED_COLUMNS, label_tokens
+
+_ROWS_AT_ONCE = 128
 
 
 class Heads:
+    nbytes = 0
+    """Their memory, where that counts beside the backbone's."""
+    writes = False
+    """Whether they are read only at an input's end, and give the token that follows."""
+
     def __init__(self, heads: Sequence[tuple[nn.Module, int]], device: torch.device) -> None:
         """Takes each float32 head with the number of its outputs."""
         self._modules = [module for module, _ in heads]
@@ -24,6 +32,29 @@ class Heads:
         """[positions, width]: the heads' outputs side by side."""
         features = features.to(self.device, torch.float32)  # A spread model's last layer is on another device.
         return torch.cat([module(features) for module in self._modules], dim=-1)
+
+
+class JudgeHeads(Heads):
+    """A language model's own head, for all the judges that use it. Each gets the columns of a `NextToken`."""
+
+    writes = True
+
+    def __init__(self, folder: Folder, model: PreTrainedModel, labels: Sequence[Sequence[str]]) -> None:
+        super().__init__([(nn.Identity(), 2 * len(each) + SHARED_COLUMNS) for each in labels], model.device)
+        self._vocabulary = token_logits(folder, None, model).requires_grad_(False).to(self.device)
+        self.nbytes = sum(weight.nbytes for weight in self._vocabulary.parameters())
+        firsts = [[ids[0] for ids in label_tokens(folder.tokenizer, each)] for each in labels]
+        self._labels = [torch.tensor(ids, device=self.device) for ids in firsts]
+        self._stops = torch.tensor(folder.stop_ids, device=self.device, dtype=torch.int64)
+
+    def __call__(self, features: Tensor) -> Tensor:
+        return torch.cat([self._read(some) for some in features.to(self.device, torch.float32).split(_ROWS_AT_ONCE)])
+
+    def _read(self, features: Tensor) -> Tensor:
+        logits = self._vocabulary(features)
+        top, likeliest = logits.max(-1, keepdim=True)
+        shared = [logits.logsumexp(-1, keepdim=True), top, likeliest, (likeliest == self._stops).any(-1, keepdim=True)]
+        return torch.cat([column.float() for ids in self._labels for column in (logits[:, ids], *shared)], dim=-1)
 
 
 def linear(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
@@ -46,18 +77,25 @@ def saved_layers(folder: Folder, names: Sequence[str]) -> nn.Module:
     return nn.Sequential(*[module for layer in layers for module in (nn.ReLU(), layer)][1:])
 
 
-def token_logits(folder: Folder, tokens: Sequence[str | int], model: PreTrainedModel) -> nn.Module:
-    """The rows of a language model's own head that give these tokens' logits."""
+def token_logits(folder: Folder, tokens: Sequence[str | int] | None, model: PreTrainedModel) -> nn.Module:
+    """The rows of a language model's own head that give these tokens' logits, or all of it."""
     config = model.config.get_text_config()
     if any(getattr(config, name, 1) != 1 for name in ("logit_scale", "logits_scaling")):
         raise SetupError(f"{folder.source} scales its logits in a way that is not known here")
     tied = getattr(model.config, "tie_word_embeddings", False)
-    weight = model.get_input_embeddings().get_parameter("weight") if tied else saved(folder, "lm_head.weight")
-    rows = [_token_id(folder, token, len(weight)) for token in tokens]
+    weight = model.get_input_embeddings().get_parameter("weight") if tied else _own_head(folder)
+    rows = torch.tensor([_token_id(folder, token, len(weight)) for token in tokens] if tokens else range(len(weight)))
     layer = linear(weight[rows], None if (bias := folder.tensor("lm_head.bias")) is None else bias[rows])
     if cap := getattr(config, "final_logit_softcapping", None):
         layer.register_forward_hook(lambda _, __, logits: torch.tanh(logits / cap) * cap)
     return layer
+
+
+def _own_head(folder: Folder) -> Tensor:
+    for name in ("language_model.lm_head.weight", "embed_out.weight"):  # A multimodal model's, and GPT-NeoX's.
+        if (weight := folder.tensor(name)) is not None:
+            return weight
+    return saved(folder, "lm_head.weight")
 
 
 def _token_id(folder: Folder, token: str | int, vocabulary: int) -> int:

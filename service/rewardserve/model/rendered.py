@@ -18,6 +18,8 @@ class Rendered:
     type_ids: Ints | None = None
     text: str = ""
     truncated: bool = False
+    writes: int = 1
+    """For a judge: the most tokens that it may write, each the likeliest. It gives a row for each."""
 
     @property
     def needed_ids(self) -> Ints:

@@ -28,7 +28,7 @@ class Spec(Strict):
     objectives: tuple[str, ...] = ()
     """For a bt that mixes several. Its head gives their values, their adjusted values, and their weights."""
     choices: tuple[str, ...] = ()
-    """For a language model that is asked a question: the answers' first tokens. It is read where it would reply."""
+    """For a language model that is asked a question: its labels. It is read where it would reply."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -52,4 +52,4 @@ class Spec(Strict):
     @property
     def outputs(self) -> int:
         """How many numbers the head gives at a position."""
-        return len(self.classes or self.choices) or 3 * len(self.objectives) or 1
+        return len(self.classes) or 3 * len(self.objectives) or 1

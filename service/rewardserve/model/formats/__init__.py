@@ -11,8 +11,6 @@ from rewardserve.model.formats import adapter, native, stock
 from rewardserve.model.formats.families import Family, find_family
 from rewardserve.model.heads import saved_layers, token_logits
 
-_OPENS_REASONING = ("<think>", "<|channel|>", "<|channel>", "[THINK]", "<seed:think>")
-
 
 def read_checkpoint(path: str, stated: ModelOptions, backbone: str | None = None) -> Checkpoint:
     """`backbone` is where the model under a head or an adapter is, if not where the checkpoint says."""
@@ -40,12 +38,13 @@ def holds_reward_model(folder: Folder) -> bool:
 
 
 def read_language_model(path: str, choices: tuple[str, ...]) -> Checkpoint:
-    """A chat model as a judge, whose outputs are the logits of its `choices`, and then of starting to reason."""
-    if not (folder := Folder(path)).architecture.endswith(("ForCausalLM", "LMHeadModel")):
+    """A chat model as a judge, whose labels are the `choices`."""
+    folder = Folder(path)
+    is_multimodal = folder.architecture.endswith("ForConditionalGeneration") and not folder.is_encoder
+    if not (is_multimodal or folder.architecture.endswith(("ForCausalLM", "LMHeadModel"))):
         raise SetupError(f"{path} is a {folder.architecture}, and a judge must be a causal language model")
-    choices += tuple(opener for opener in _OPENS_REASONING if opener in folder.tokenizer.get_added_vocab())
     spec = stock.make_spec(folder, "bt", rendering="chat", choices=choices)
-    return Checkpoint(spec, folder, partial(token_logits, folder, choices), family="language-model")
+    return Checkpoint(spec, folder, partial(token_logits, folder, None), family="language-model")
 
 
 def _follow(folder: Folder, name: str, family: Family, stated: dict[str, Any]) -> Checkpoint:

@@ -143,5 +143,4 @@ def load_policy(source: str) -> Policy:
     from rewardserve.model.files import Folder  # Late: a server of rules never imports torch.
 
     folder = Folder(source, weights=False)
-    stops = folder.read_json("generation_config.json").get("eos_token_id") or []
-    return Policy(folder.tokenizer, stops if isinstance(stops, list) else [stops])
+    return Policy(folder.tokenizer, folder.stop_ids)

@@ -1,5 +1,6 @@
 """A sample becomes token ids and the positions to read. Training and serving both come through here."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from threading import Event
 
@@ -66,6 +67,12 @@ class Renderer:
         if sample.every_token and self.spec.kind in ("orm", "value"):
             return at_every_token(rendered)
         return rendered
+
+    def render_raw(self, pieces: Sequence[str]) -> Rendered:
+        """A judge's whole input. The pieces are the config's and the caller's in turn, and the caller's stay text."""
+        text = "".join(self._encoder.mask(piece) if n % 2 else piece for n, piece in enumerate(pieces))
+        check_limit(len(ids := self._encoder.ids(text)), self.max_length, "tokens")
+        return Rendered(ids, ints([len(ids) - 1]), text=self._encoder.unmask(text))
 
     def _fit(self, draft: Draft, truncate: Truncate | None, abandoned: Event | None) -> Rendered:
         def length(trial: Draft) -> int:

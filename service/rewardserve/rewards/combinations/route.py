@@ -35,6 +35,7 @@ class _Route(Combination):
     def __init__(self, name: str, settings: Settings, parts: Mapping[str, Reward]) -> None:
         super().__init__(name, settings, parts, itemgetter(0))
         self._by, self._routes, self._otherwise = settings.by, settings.routes, settings.otherwise
+        self._loosely = {_loose(route): route for route in settings.routes}
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"by": self._by}
@@ -64,19 +65,22 @@ class _Route(Combination):
     def _way(self, sample: Sample) -> tuple[str | None, str | None]:
         """Its route and its part. A route is a metric's label, so it is always one that the config names."""
         value = self._value(sample)
-        if value in self._routes:
-            return value, self._routes[value]
+        if value is not None and (route := value if value in self._routes else self._loosely.get(_loose(value))):
+            return route, self._routes[route]
         return (_OTHERWISE, self._otherwise) if self._otherwise else (None, None)
 
     def _value(self, sample: Sample) -> str | None:
-        """TOML's keys are text. A column of numbers often turns 2 into 2.0."""
         value = sample.metadata.get(self._by) if isinstance(sample.metadata, dict) else None
-        if value is None or isinstance(value, str):
-            return value
-        return json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value)
+        return value if value is None or isinstance(value, str) else json.dumps(value)  # TOML's keys are text.
 
     def _unknown(self, sample: Sample) -> UnknownRoute:
         if (value := self._value(sample)) is None:
             return UnknownRoute(f"{self.name} routes by {self._by!r}, and the item's metadata has no such key")
         known = f"{', '.join(map(repr, self._routes)):.500}"
         return UnknownRoute(f"its {self._by} is {value!a:.100}, and {self.name} has routes for {known}")
+
+
+def _loose(value: str) -> str:
+    """A spreadsheet turns true into TRUE, and a column of numbers often turns 2 into 2.0."""
+    text = value.strip().casefold()
+    return whole if (whole := text.removesuffix(".0")).isdecimal() else text

@@ -1,97 +1,120 @@
 """A judge behind an OpenAI-compatible endpoint."""
 
 import asyncio
+import math
 import os
 import re
-from collections.abc import Callable, Sequence
+from bisect import bisect_right
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
-import numpy as np
 import orjson
 
 from rewardserve.client.transport import Transport, Unavailable
-from rewardserve.data.parts import split_turn
-from rewardserve.data.sample import valid_text
 from rewardserve.errors import NoVerdict, Overloaded, RewardserveError, SetupError
-from rewardserve.rewards.derived import each
-from rewardserve.rewards.judges.judging import LEAST_LABEL_SHARE, Judge, JudgeSettings, LocalJudge, Question, T, listed
-from rewardserve.rewards.protocol import Reward, Score, Scores
+from rewardserve.rewards.judges.questions import Question
+from rewardserve.rewards.judges.settings import LONG_REPLY, SHORT_REPLY, JudgeSettings
+from rewardserve.rewards.judges.verdicts import Chances, Reply, VerdictReader
+from rewardserve.wire import Usage
 
-_DRESSING = " \t\r\n*_`\"'[]()."
 _TOP_LOGPROBS = 20  # The most that OpenAI, and by default vLLM, will give.
-
-
-def make_judge(settings: JudgeSettings, model: Reward | None, needs_probabilities: bool = False) -> Judge:
-    return LocalJudge(model, settings.labels) if model else EndpointJudge(settings, needs_probabilities)
+_LONG_SECONDS = 900
+_UNSUPPORTED = re.compile(rb"unsupported|not supported|does not support|not allowed", re.IGNORECASE)
 
 
 class EndpointJudge:
+    """It learns from the replies how to ask this model, which saves calls. No verdict depends on that."""
+
     fingerprint = ""
 
-    def __init__(self, settings: JudgeSettings, needs_probabilities: bool) -> None:
+    def __init__(self, settings: JudgeSettings, reader: VerdictReader) -> None:
         key = os.environ.get(settings.api_key_env or "", "").strip()
         if settings.api_key_env and not key:
             raise SetupError("api_key_env: the variable that it names is not set")
-        self._settings, self._labels = settings, settings.labels
-        self._ask = self._weigh if needs_probabilities else self._choose
+        self._settings, self._reader, self.lanes = settings, reader, settings.concurrency
         limits = settings.deadline, settings.timeout, settings.concurrency
-        self._transport = Transport(settings.url or "", key, *limits, also=500)
-        self._turns = asyncio.Semaphore(settings.concurrency)
+        self._transport = Transport(settings.url or "", key, *limits, foreign=True)
+        self._as_reasoning_model, self._with_logprobs = settings.thinks, settings.weighs
+        self._reasons: bool | None = settings.thinks or None
 
-    async def ask(self, cases: Sequence[T], question: Callable[[T], Question]) -> Scores:
-        async def in_turn(case: T) -> Score:
-            async with self._turns:
-                await asyncio.sleep(0)  # A question that is refused at once must not hold up the loop.
-                return await self._ask(question(case))
-
-        return Scores(await each(cases, in_turn, self._settings.concurrency))
-
-    async def _choose(self, question: Question) -> Score:
-        lines = listed([f'"Verdict{question.mark}: {label}"' for label in self._labels])
-        choice = await self._complete(f"{question.text}\n\nEnd your reply with the line {lines}.")
-        if choice.get("finish_reason") == "length":
-            raise NoVerdict("the judge's reply was cut off; raise max_tokens")
-        reply = split_turn({"content": str(choice["message"].get("content") or "")}).answer.strip(_DRESSING)
-        last_line = rf"(?:\A|verdict{question.mark}[\s*_]*:[\s*_`\"'\[(]*)({'|'.join(self._labels)})\Z"
-        if not (found := re.search(last_line, reply[-200:], re.IGNORECASE)):
-            raise NoVerdict("the judge's reply does not end in a verdict")
-        return _logits([0 if label.lower() == found[1].lower() else -np.inf for label in self._labels])
-
-    async def _weigh(self, question: Question) -> Score:
-        text = question.for_one_token(self._labels)
-        choice = await self._complete(text, max_tokens=1, logprobs=True, top_logprobs=_TOP_LOGPROBS)
-        logits = dict.fromkeys((label.lower() for label in self._labels), -np.inf)
+    async def reply(self, question: Question, usage: Usage) -> Reply:
+        # One token cannot show that a template has opened <think>, so a whole reply must first have shown it has not.
+        if self._reasons is False and self._reader.one_token_may_do:
+            reply = await self._complete(question, 1)
+            if not reply.reasoned and self._reader.label_of(reply.text):
+                return reply
+        stated = self._settings.max_tokens
+        if not self._reasons or stated:
+            reply = await self._complete(question, stated or SHORT_REPLY)
+            if not reply.cut_off or (stated and (reply.reasoned or not self._settings.answers_at_once)):
+                return self._noted(reply)
         try:
-            for token in choice["logprobs"]["content"][0]["top_logprobs"]:
-                if (label := token["token"].strip().lower()) in logits:
-                    logits[label] = np.logaddexp(logits[label], token["logprob"])
-        except (LookupError, TypeError):
-            raise NoVerdict("the judge's endpoint gave no logprobs") from None
-        if not np.exp(list(logits.values())).sum() >= LEAST_LABEL_SHARE:
-            raise NoVerdict(f"the judge's likeliest tokens are not {listed(self._labels)}")
-        return _logits(list(logits.values()))
+            return self._noted(await self._complete(question, LONG_REPLY))
+        except NoVerdict:  # vLLM refuses a limit that its context has no room for.
+            return self._noted(await self._complete(question, None))
 
-    async def _complete(self, text: str, **options: Any) -> dict[str, Any]:
-        settings = self._settings
-        body: dict[str, Any] = {"model": settings.model, "messages": [{"role": "user", "content": valid_text(text)}]}
-        body |= {"temperature": 0, "max_tokens": settings.max_tokens} | options | settings.extra_body
-        try:
-            status, data = await asyncio.wrap_future(
-                self._transport.run(self._transport.call("/chat/completions", body))
-            )
-        except Unavailable as error:
-            raise Overloaded(f"the judge is down: {error}") from None
+    def _noted(self, reply: Reply) -> Reply:
+        if reply.reasoned or not reply.cut_off:
+            self._reasons = bool(self._reasons) or reply.reasoned
+        return reply
+
+    async def _complete(self, question: Question, limit: int | None) -> Reply:
+        is_long = (limit or LONG_REPLY) > SHORT_REPLY and "timeout" not in self._settings.model_fields_set
+        while True:
+            body = self._body(question, limit)
+            call = self._transport.call("/chat/completions", body, timeout=_LONG_SECONDS if is_long else 0)
+            try:
+                status, data = await asyncio.wrap_future(self._transport.run(call))
+            except Unavailable as error:
+                raise Overloaded(f"the judge is down: {error}") from None
+            if status in (400, 403) and _UNSUPPORTED.search(data):
+                self._as_reasoning_model |= b"max_tokens" in data or b"temperature" in data
+                self._with_logprobs &= b"logprobs" not in data
+            if status == 200 or body == self._body(question, limit):
+                break
         # The endpoint's own words are never passed on: they can quote the key.
         if status in (400, 413, 422):
             raise NoVerdict(f"the judge's endpoint refused the question with status {status}; is it too long?")
         if status != 200:
             raise RewardserveError(f"the judge's endpoint gave status {status}; check its url, model and key")
         try:
-            choice = orjson.loads(data)["choices"][0]
-            return {**choice, "message": dict(choice["message"])}
-        except (ValueError, LookupError, TypeError):
+            reply = self._read(orjson.loads(data)["choices"][0])
+        except (ValueError, LookupError, TypeError, AttributeError):
             raise NoVerdict("the judge's endpoint gave no chat completion") from None
+        return replace(reply, cut_off=False) if limit == 1 and self._reader.one_token_may_do else reply
 
+    def _body(self, question: Question, limit: int | None) -> dict[str, Any]:
+        body: dict[str, Any] = {"model": self._settings.model, "messages": question.messages}
+        body |= {} if self._as_reasoning_model else {"temperature": 0}
+        body |= {"max_completion_tokens" if self._as_reasoning_model else "max_tokens": limit} if limit else {}
+        body |= {"logprobs": True, "top_logprobs": _TOP_LOGPROBS} if self._with_logprobs else {}
+        return body | self._settings.extra_body
 
-def _logits(values: Sequence[float]) -> Score:
-    return Score(0, outputs=np.array([values], dtype=np.float32))
+    def _read(self, choice: dict[str, Any]) -> Reply:
+        message, tokens = choice["message"], (choice.get("logprobs") or {}).get("content") or []
+        text, cut_off = message.get("content") or "", choice.get("finish_reason") == "length"
+        # OpenAI's reasoning models show none of their reasoning.
+        reasoned = self._as_reasoning_model or any(message.get(name) for name in ("reasoning", "reasoning_content"))
+        if isinstance(text, list):  # Mistral's models give their reasoning as a part of its own.
+            reasoned |= any(part["type"] == "thinking" for part in text)
+            text = "".join(part["text"] for part in text if part["type"] == "text")
+        if len(tokens) == 1 and not reasoned and self._reader.one_token_may_do:
+            text, cut_off = text or max(tokens[0]["top_logprobs"], key=lambda top: top["logprob"])["token"], False
+        return Reply(str(text), partial(self._chances_at, text, tokens), cut_off, reasoned)
+
+    def _chances_at(self, text: str, tokens: list[dict[str, Any]], place: int) -> Chances | None:
+        """The tokens may hold the reasoning too, so the place is found from the end."""
+        chances = dict.fromkeys(self._settings.labels, 0.0)
+        try:
+            texts = [token.get("token", "") for token in tokens]
+            if len(tokens) > 1 and (place := "".join(texts).rfind(text[place:].rstrip() or "\0")) < 0:
+                return None
+            index = bisect_right(list(accumulate(map(len, texts))), place) if len(tokens) > 1 else 0
+            for top in tokens[index]["top_logprobs"]:
+                if label := self._reader.label_of(top["token"]):
+                    chances[label] += math.exp(min(0, top["logprob"]))
+        except (LookupError, TypeError, AttributeError):
+            return None
+        return chances

@@ -1,11 +1,16 @@
-"""A generative verifier: the chance that a language model says Yes, and not No, to whether the answer is right."""
+"""The labels' values, weighed by their probabilities. By default, the chance of Yes and not No."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-from rewardserve.model.arrays import sigmoid
-from rewardserve.rewards.judges.endpoint import make_judge
-from rewardserve.rewards.judges.judging import JudgeSettings, SingleJudging
+from pydantic import Field, FiniteFloat
+
+from rewardserve.rewards.judges.judging import SingleJudging
+from rewardserve.rewards.judges.settings import JudgeSettings, PromptText
 from rewardserve.rewards.protocol import Reward
+
+if TYPE_CHECKING:
+    from rewardserve.rewards.models.reward import ModelReward
 
 _TEMPLATE = """\
 Check the completion of the prompt. If a reference is shown, it is a right answer.
@@ -19,9 +24,9 @@ Is the completion correct?"""
 
 
 class Settings(JudgeSettings):
-    labels = ("Yes", "No")
-    template: str = _TEMPLATE
+    weighs = True
+    template: PromptText = _TEMPLATE
+    labels: dict[str, FiniteFloat] = Field({"Yes": 1, "No": 0}, min_length=2)
 
-    def build(self, name: str, model: Reward | None, parts: Mapping[str, Reward]) -> Reward:
-        judge = make_judge(self, model, needs_probabilities=True)
-        return SingleJudging(name, self, judge, lambda logits: float(sigmoid(float(logits[0] - logits[1]))))
+    def build(self, name: str, model: "ModelReward | None", parts: Mapping[str, Reward]) -> Reward:
+        return SingleJudging(name, self, model)

@@ -12,6 +12,7 @@ from rewardserve.config import ScoreOptions
 from rewardserve.data.sample import Completion, Sample, Steps
 from rewardserve.engine.protocol import Engines, LoadedModel, check_size
 from rewardserve.errors import ItemError
+from rewardserve.model.arrays import Floats, Ints, ints
 from rewardserve.model.rendered import Rendered
 from rewardserve.model.rendering.renderer import Renderer
 from rewardserve.model.scores import default_aggregate
@@ -84,6 +85,13 @@ class ModelReward:
         seconds = {"tokenize": tokenize_seconds, "queue": done.queue_seconds}
         return Scores(scores, sum(len(item.ids) for item in good), done.computed_tokens, seconds)
 
+    async def write(self, ids: Ints, most: int) -> tuple[Floats, int]:
+        """For a judge: a row for each token that it writes after `ids`, and how many tokens that took to compute."""
+        done = await self._engines.run(self._loaded.engine, [Rendered(ids, ints([len(ids) - 1]), writes=most)])
+        if isinstance(rows := done.items[0], ItemError):
+            raise rows
+        return rows[:, self._loaded.columns], done.computed_tokens
+
     async def _render_aside(self, samples: Sequence[Sample], options: ScoreOptions) -> list[Rendered | ItemError]:
         abandoned = Event()
         try:
@@ -109,7 +117,7 @@ class ModelReward:
 
 def _effort(sample: Sample) -> float:
     """Its rendering's cost in characters, or infinity where that cannot be told at a glance."""
-    if sample.tools or sample.chat_template_kwargs:
+    if sample.tools or not all(isinstance(value, bool) for value in (sample.chat_template_kwargs or {}).values()):
         return math.inf
     if sample.verbatim:
         return len(sample.verbatim.content)

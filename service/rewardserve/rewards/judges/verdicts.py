@@ -1,0 +1,105 @@
+"""From a judge's reply to a value. It is read in one way, wherever the judge runs."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from rewardserve.data.channels import after_reasoning
+from rewardserve.errors import NoVerdict
+from rewardserve.rewards.judges.questions import Question
+from rewardserve.rewards.judges.settings import JudgeSettings, listed
+
+_DRESSING = " \t\r\n*_`\"'[]()."
+_LAST_LINE_CHARACTERS = 300
+
+Chances = Mapping[str, float]
+"""Each label's probability."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    text: str
+    chances_at: Callable[[int], Chances | None]
+    """For the token at that character. None if they are not known."""
+    cut_off: bool = False
+    reasoned_apart: bool = False
+    """Whether it reasoned before the text, in a field of its own."""
+
+    @property
+    def reasoned(self) -> bool:
+        return self.reasoned_apart or after_reasoning(self.text) != 0
+
+
+class VerdictReader:
+    def __init__(self, settings: JudgeSettings) -> None:
+        self._settings = settings
+        self._labels = {label.strip().casefold(): label for label in settings.labels}
+        self._any_label = "|".join(re.escape(label.strip()) for label in sorted(settings.labels, key=len, reverse=True))
+        self._first_label = re.compile(rf"({self._any_label})(?!\w)", re.IGNORECASE)
+        # Of "1" and "10", a first token of "1" says nothing.
+        are_distinct = not any(a != b and a.startswith(b) for a in self._labels for b in self._labels)
+        self.one_token_may_do = settings.answers_at_once and are_distinct
+
+    def label_of(self, text: str) -> str | None:
+        return self._labels.get(text.strip().casefold()) or self._labels.get(
+            text.strip(_DRESSING + "{}<>:=").casefold()
+        )
+
+    def value(self, reply: Reply, question: Question) -> float:
+        if reply.cut_off:
+            raise NoVerdict("the judge's reply was cut off; raise max_tokens")
+        if (start := after_reasoning(reply.text)) is None:
+            raise NoVerdict("the judge's reasoning never ends")
+        verdict, place = self._find(reply, start, question)
+        if self._settings.gives_number:
+            return _number(verdict or "")
+        if verdict is not None and not (verdict := self.label_of(verdict)):
+            raise NoVerdict(f"the judge's verdict is not {listed(list(self._settings.labels))}")
+        return self._weighed(verdict, reply.chances_at(place), reply.reasoned)
+
+    def _find(self, reply: Reply, start: int, question: Question) -> tuple[str | None, int]:
+        """The verdict as it is written, if it is, and its place."""
+        answer = reply.text[start:]
+        if pattern := self._settings.pattern:
+            verdict, place = _last_match(pattern, answer, question.judged)
+            return verdict, start + place
+        begin, end = len(answer) - len(answer.lstrip(_DRESSING)), len(answer.rstrip(_DRESSING))
+        last_line = rf"(?:\A[\s*_`\"'\[(]*|verdict{question.mark}[\s*_]*:[\s*_`\"'\[(]*)({self._any_label})\Z"
+        at_end = re.compile(last_line, re.IGNORECASE).search(answer, max(0, end - _LAST_LINE_CHARACTERS), end)
+        at_start = self._first_label.match(answer, begin) if self._settings.answers_at_once else None
+        if found := (at_end or at_start) if reply.reasoned else (at_start or at_end):
+            return found[1], start + found.start(1)
+        if not self._settings.answers_at_once:
+            raise NoVerdict("the judge's reply does not end in a verdict")
+        return None, start + len(answer) - len(answer.lstrip()) if answer.strip() else start
+
+    def _weighed(self, label: str | None, chances: Chances | None, reasoned: bool) -> float:
+        settings, values = self._settings, self._settings.labels
+        if chances is None and settings.answers_at_once and settings.url and not reasoned:
+            raise NoVerdict("the judge's endpoint gave no logprobs; to go by its verdict alone, set thinks")
+        if label is not None and not (chances and chances[label]):  # It takes several tokens.
+            return values[label]
+        if not chances or not (share := sum(chances.values())) or share < settings.min_label_share:
+            raise NoVerdict(f"the judge's likeliest tokens are not {listed(list(values))}")
+        if settings.weighs:
+            return sum(chance * values[name] for name, chance in chances.items()) / share
+        return values[label or max(chances, key=chances.__getitem__)]
+
+
+def _last_match(pattern: re.Pattern[str], answer: str, judged: list[str]) -> tuple[str, int]:
+    if not (matches := list(pattern.finditer(answer))):
+        raise NoVerdict("the judge's reply does not match the pattern")
+    found, group = matches[-1], min(1, pattern.groups)
+    is_inside = answer[: found.start()].strip(_DRESSING) and "\n" in answer[found.end() :].rstrip(_DRESSING + "$\\")
+    if is_inside and any(found[0] in text for text in judged):
+        raise NoVerdict("the judge's last verdict is one that it may be quoting from the judged text")
+    return found[group] or "", max(0, found.start(group))
+
+
+def _number(verdict: str) -> float:
+    with suppress(ValueError):
+        if math.isfinite(number := float(verdict)):
+            return number
+    raise NoVerdict("the judge's verdict is not a number")
