@@ -3,6 +3,8 @@
 import json
 import re
 from datetime import datetime
+from itertools import chain
+from unittest.mock import patch
 
 import pytest
 
@@ -11,6 +13,7 @@ from rewardserve.data.sample import as_turns
 from rewardserve.model.rendering.policy import Policy
 from rewardserve.model.rendering.renderer import Renderer
 from rewardserve.model.spec import Spec
+from tests import tiny
 from tests.real_templates import CLOCK, NAMES, WEATHER, call, result, tokenizer_with, turn
 
 # Each text that must reach the model is a word in capitals.
@@ -52,8 +55,8 @@ def rendered(renderer, prompt, completion, tools):
 def by_transformers(tokenizer, turns, tools):
     """Empty if the template refuses them."""
     try:
-        day = datetime(2024, 7, 26)
-        return tokenizer.apply_chat_template(turns, tools=tools, tokenize=False, strftime_now=day.strftime)
+        with patch("transformers.utils.chat_template_utils.datetime", now=lambda: datetime(2024, 7, 26)):
+            return tokenizer.apply_chat_template(turns, tools=tools, tokenize=False)
     except Exception:
         return ""
 
@@ -91,13 +94,31 @@ def test_a_conversation_is_the_templates_own_text_or_else_whole(name):
     for title, (prompt, completion, tools) in CONVERSATIONS.items():
         ours, wanted = rendered(renderer, prompt, completion, tools).text, contents(prompt + completion, tools)
         theirs = by_transformers(renderer.tokenizer, prompt + completion, tools)
-        if all(text in theirs for text in wanted):
+        if title == "plain" or all(text in theirs for text in wanted):
             assert ours == theirs, title
         assert [text for text in wanted if text not in ours] == [], title
         sent = (list(map(as_openai_sends, side)) for side in (prompt, completion))
         assert rendered(renderer, *sent, json.dumps(tools) if tools else []).text == ours, title
         if title in ("reasoning", "everything"):
             assert rendered(renderer, prompt, list(map(with_think_tags, completion)), tools).text == ours, title
+
+
+NUMBERING = (
+    "{% for m in messages %}{{ loop.index }} {{ m.content }}{{ (m.tool_calls or []) | tojson }}{% endfor %}{{ tools }}"
+)
+
+
+@pytest.mark.parametrize("name", ["gptoss", "gemma4", "gemma4_v10", "qwen3", "llama3_1", "mistral_nemo", None])
+def test_a_long_run_of_calls_is_the_templates_own_text(name):
+    renderer = (
+        renderer_for(name)
+        if name
+        else Renderer(tiny.byte_tokenizer(NUMBERING), Spec(kind="bt", rendering="chat"), 10**6)
+    )
+    rounds = [[turn("assistant", tool_calls=[call(f"City {n}", n % 10)]), result(f"{n} °C", n % 10)] for n in range(75)]
+    completion = [*chain(*rounds), turn("assistant", "ANSWER")]
+    expected = by_transformers(renderer.tokenizer, ASK + completion, [WEATHER])
+    assert rendered(renderer, ASK, completion, [WEATHER]).text == expected
 
 
 def test_the_documented_form():

@@ -196,12 +196,18 @@ def test_a_groups_prompt_is_cut_to_few_sizes_and_keeps_its_question():
 
 
 @pytest.mark.parametrize("kind", ["bt", "orm"])
-def test_tool_calls_are_rendered_a_fixed_number_of_times(kind, monkeypatch):
+def test_a_template_sees_each_tool_call_a_few_times_and_few_at_once(kind, monkeypatch):
     tokenizer, renderer = setup("thinking", kind, 10**6)
     apply, sizes = tokenizer.apply_chat_template, []
-    monkeypatch.setattr(tokenizer, "apply_chat_template", lambda turns, **rest: sizes.append(1) or apply(turns, **rest))
-    renderer.render(Sample("?", [Message(**turn) for turn in tiny.tool_use("Oslo") * 300]))
-    assert len(sizes) == 3
+
+    def counted(turns, **rest):
+        sizes.append(len(turns))
+        return apply(turns, **rest)
+
+    monkeypatch.setattr(tokenizer, "apply_chat_template", counted)
+    *calling, answer = [Message(**turn) for turn in tiny.tool_use("Oslo")]
+    renderer.render(Sample("?", [*calling * 500, answer]))
+    assert sum(sizes) < 5000 and max(sizes) < 100
 
 
 def test_emptied_rounds_go_whole():

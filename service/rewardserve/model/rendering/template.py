@@ -16,6 +16,7 @@ from rewardserve.errors import ItemError, SetupError
 from rewardserve.model.rendering.draft import Draft
 from rewardserve.model.rendering.fitting import Fitter
 from rewardserve.model.rendering.layout import NO_REPLY, SLOT, Layout, fill, locate
+from rewardserve.model.rendering.stretches import in_stretches
 
 # Some templates write today's date, which would move every score at midnight. This is Llama's own default.
 _TODAY = datetime(2024, 7, 26)
@@ -119,18 +120,14 @@ class ChatTemplate:
     def _apply(self, chat: Chat, variables: dict[str, Any], add_generation_prompt: bool = False) -> str:
         if reserved := self._reserved.intersection(variables):
             raise ItemError(f"chat_template_kwargs takes template variables, not {min(reserved)!r}")
+        options: dict[str, Any] = {"tools": chat.tools, "add_generation_prompt": add_generation_prompt, **variables}
         try:
-            text = self._tokenizer.apply_chat_template(
-                [_under_every_name(turn) if "reasoning_content" in turn else turn for turn in chat.turns],
-                tools=chat.tools,  # type: ignore[arg-type]
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                chat_template=with_date(self._tokenizer.get_chat_template(tools=chat.tools)),
-                **variables,
-            )
+            template = with_date(self._tokenizer.get_chat_template(tools=chat.tools))
+            options |= {"tokenize": False, "chat_template": template}
+            turns = [_under_every_name(turn) if "reasoning_content" in turn else turn for turn in chat.turns]
+            return in_stretches(turns, lambda some: str(self._tokenizer.apply_chat_template(some, **options)))
         except Exception as error:  # A template is a program, and can raise anything on a caller's values.
             raise ItemError(f"the checkpoint's chat template refuses these messages: {error}") from error
-        return str(text)
 
 
 @cache
