@@ -21,11 +21,10 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--url", default="http://127.0.0.1:8000")
 parser.add_argument("--policy", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--steps", type=int, default=12)
-parser.add_argument("--warm-up", type=int, default=10, help="supervised steps that show the policy how to call")
+parser.add_argument("--warm-up", type=int, default=18, help="supervised steps that show the policy how to call")
 options = parser.parse_args()
 
 STOCK = {"pens": 31, "cups": 58, "hats": 17, "keys": 94, "maps": 46, "bags": 72, "nails": 25, "books": 63}
-LESSONS = {"lamps": 80, "forks": 12, "ropes": 39, "coins": 7, "boxes": 54}
 SUMS = [(a, b) for a in (2, 3, 5, 8) for b in (4, 7)]
 
 
@@ -42,31 +41,38 @@ def ask(question):
     return [{"role": "user", "content": question}]
 
 
-def lesson(item, count):
+def lesson(question, answer, item=None, count=None):
     call = {"type": "function", "function": {"name": "stock", "arguments": {"item": item}}}
-    turns = [("assistant", "", [call]), ("tool", str(count), []), ("assistant", f"There are {count}.", [])]
-    completion = [{"role": role, "content": text, "tool_calls": calls} for role, text, calls in turns]
-    return {"prompt": ask(f"How many {item}?"), "completion": completion, "tools": schemas}
+    turns = [("assistant", "", [call]), ("tool", str(count), [])] if item else []
+    completion = [
+        {"role": r, "content": text, "tool_calls": calls} for r, text, calls in [*turns, ("assistant", answer, [])]
+    ]
+    return {"prompt": ask(question), "completion": completion, "tools": schemas}
 
 
+schemas = [get_json_schema(stock)]
+lessons = [
+    *(
+        lesson(f"How many {item}?", f"There are {n}.", item, n)
+        for item, n in [("lamps", 80), ("forks", 12), ("ropes", 39)]
+    ),
+    *(lesson(f"What is {a} plus {b}?", f"{a} plus {b} is {a + b}.") for a, b in [(6, 3), (9, 5)]),
+    lesson("What are lamps for?", "Lamps light a room."),
+]
 rows = [
     *({"task": "math", "prompt": ask(f"What is {a} plus {b}?"), "reference": a + b} for a, b in SUMS),
     *({"task": "chat", "prompt": ask(f"What are {item} for?"), "reference": None} for item in STOCK),
     *({"task": "tools", "prompt": ask(f"How many {item}?"), "reference": count} for item, count in STOCK.items()),
 ]
-schemas = [get_json_schema(stock)]
-policy, tokenizer = (
-    AutoModelForCausalLM.from_pretrained(options.policy, dtype="float32"),
-    AutoTokenizer.from_pretrained(options.policy),
-)
+policy = AutoModelForCausalLM.from_pretrained(options.policy, dtype="float32")
+tokenizer = AutoTokenizer.from_pretrained(options.policy)
 tokenizer.chat_template = qwen2_5_chat_template  # SmolLM2's own has no tools.
 
 with tempfile.TemporaryDirectory() as output:
     common = {"output_dir": output, "bf16": False, "gradient_checkpointing": False, "save_strategy": "no"}
     if options.warm_up:  # So small a policy would never try a call by itself.
-        lessons = Dataset.from_list([lesson(item, count) for item, count in LESSONS.items()])
         settings = SFTConfig(max_steps=options.warm_up, learning_rate=1e-4, per_device_train_batch_size=1, **common)
-        SFTTrainer(policy, settings, train_dataset=lessons, processing_class=tokenizer).train()
+        SFTTrainer(policy, settings, train_dataset=Dataset.from_list(lessons), processing_class=tokenizer).train()
     settings = GRPOConfig(
         max_steps=options.steps,
         learning_rate=1e-5,
@@ -84,5 +90,4 @@ with tempfile.TemporaryDirectory() as output:
 log = trainer.state.log_history
 for name in ("reward", *(f"rewards/total/parts/{task}" for task in ("math", "chat", "tools")), "tools/call_frequency"):
     if values := [entry[name] for entry in log if name in entry]:
-        half = (len(values) + 1) // 2
-        print(f"{name}: {fmean(values[:half]):.2f} in the first half, {fmean(values[-half:]):.2f} in the second")
+        print(f"mean {name}: {fmean(values):.2f}")

@@ -31,6 +31,7 @@ def server(folders):
         "prm3": {"path": folders["prm3"], **three},
         "short": {"path": folders["bt"], "max_length": 40},
         "lenient": {"path": folders["bt"], "max_length": 40, "failure_score": -9, "normalize": "group"},
+        "routed": {"type": "route", "by": "task", "routes": {"chat": "bt"}, "otherwise": "lenient"},
     }
     with serving(rewards) as client:
         yield client

@@ -23,7 +23,7 @@ from tests import tiny
 from tests.backends.test_exactness import SMOL
 from tests.plain import chat
 from tests.rewards.test_recipes import save_prompts
-from tests.servers import serve_command
+from tests.servers import metric, serve_command, serving
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.stem: page for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
@@ -85,6 +85,19 @@ def test_the_examples_run(demo, folders):
     )
     scores = [float(line.split()[0]) for line in best]
     assert len(scores) == 4 and scores == sorted(scores, reverse=True) and 0 < float(search[-1].split()[0]) < 1
+
+
+def test_trls_grpo_trains_on_mixed_tasks_through_one_route(tmp_path, monkeypatch, folders):
+    """A policy that always calls the tool, and a tiny reward model, stand in for the real ones."""
+    call = '\n{"name": "stock", "arguments": {"item": "pens"}}\n'
+    policy = tiny.save_scripted(tmp_path / "policy", "<tool_call>", call, "</tool_call>")
+    tables = tomllib.loads((ROOT / "examples/grpo.toml").read_text())["rewards"]
+    tables["chat"]["path"] = tiny.save(tmp_path / "chat", max_position_embeddings=4096)
+    monkeypatch.chdir(ROOT)
+    with serving(tables) as server:
+        output = run(f"python examples/grpo.py --url {server.url} --policy {policy} --steps 12 --warm-up 0")
+        routes = [metric(server, "route_items_total", route=task) for task in ("math", "chat", "tools")]
+    assert routes == [32] * 3 and "rewards/total/parts/tools: " in output and "call_frequency: 0.00" not in output
 
 
 def test_the_other_commands_run_in_a_readers_order(tmp_path, monkeypatch, folders):

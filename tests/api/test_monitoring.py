@@ -34,6 +34,7 @@ def test_every_query_has_data_on_a_real_prometheus(server, tmp_path):
 
     def all_have_data():
         server.scores(model="lenient", prompt=str(next(calls)), completions=["a", "~" * 99])
+        server.scores(model="routed", prompt="?", completion="a")
         server.refusal(404, model="other", prompt="?", completion="a")
         with suppress(httpx.ConnectError, ValueError):
             for query in list(waiting):

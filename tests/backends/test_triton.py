@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
 from torch import nn
+from transformers import AutoModelForCausalLM
 
 from rewardserve.backends import choice
 from rewardserve.backends.attention import Layer
@@ -22,6 +23,8 @@ from rewardserve.backends.tree import fold
 from rewardserve.engine.engine import Engine
 from rewardserve.engine.packed import PackedRunner
 from rewardserve.model.arrays import ints
+from rewardserve.model.next_token import NextToken
+from rewardserve.model.rendered import Rendered
 from tests import tiny
 from tests.backends.test_exactness import COMPLETIONS, PROMPT
 from tests.engine.test_engine import ByHand, forests, item
@@ -156,6 +159,15 @@ def test_a_batch_of_one_token_runs_is_replayed_too(paths, monkeypatch):
     assert [each["probs"][0] for each in reply["data"]] == approx(
         [plain.logits(ids).item() for ids in inputs], abs=1e-4
     )
+
+
+def test_a_judge_writes_on_the_kernels_what_transformers_generates(tmp_path):
+    path, ids = tiny.save(tmp_path, head="causal"), np.arange(5, 25)
+    expected = AutoModelForCausalLM.from_pretrained(path).generate(torch.tensor(ids)[None], max_new_tokens=3)[0, 20:]
+    with serving_kernels({"only": {"type": "verifier", "path": path}}, rerun, True, dtype="float32") as server:
+        assert server.engine.runner.describe().items() >= {"fused": True, "batch_invariant": True}.items()
+        [rows] = server.engine.submit([Rendered(ids, ints([19]), writes=3)]).result(60).items
+    assert [NextToken.of(row).likeliest for row in rows] == expected.tolist()
 
 
 def test_every_batch_has_a_graph_and_little_padding():

@@ -100,6 +100,7 @@ def test_a_local_judge_is_read_after_its_reasoning(tmp_path):
         "begins": (tiny.CHATML, "<think>", DOUBT, "</think>", "**", YES),
         "opened": (OPENING, DOUBT, "</think>", "**", YES),
         "channels": (tiny.CHATML, "<|channel|>", "analysis", DOUBT, "<|channel|>final<|message|>", YES),
+        "bold": (tiny.CHATML, "**", YES),
         "endless": (OPENING, DOUBT, "Hm"),
     }
     rewards = {
@@ -109,4 +110,4 @@ def test_a_local_judge_is_read_after_its_reasoning(tmp_path):
     rewards["cut"] = rewards["begins"] | {"max_tokens": 3}
     with serving(rewards) as server:
         scores = [server.scores(model=name, prompt="?", completion="4", on_error="null")[0] for name in rewards]
-        assert scores == approx([0.75, 0.75, 0.75, None, None], abs=1e-4)
+        assert scores == approx([0.75, 0.75, 0.75, 0.75, None, None], abs=1e-4)

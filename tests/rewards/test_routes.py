@@ -6,6 +6,7 @@ import math
 import random
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -114,6 +115,14 @@ def test_trls_adapters_pass_the_columns_and_log_the_parts(mixed):
     assert trl.RewardFunction(mixed.url, model="level", columns=["task"])(["?"], ["ab"], task=["a"], level=[True]) != [
         2
     ]
+
+
+def test_an_old_trl_in_several_processes_is_given_the_same_names_in_each(mixed, monkeypatch):
+    monkeypatch.setitem(sys.modules, "trl", SimpleNamespace(__version__="1.13.0"))
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    logged = {}
+    trl.RewardFunction(mixed.url)(["?"], ["4"], task=["chat"], log_metric=logged.__setitem__)
+    assert logged == {"rewards/rewardserve/failed": 0}
 
 
 def test_verls_adapter_passes_extra_info_and_gives_every_part(mixed):

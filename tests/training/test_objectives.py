@@ -5,6 +5,7 @@ import math
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from rewardserve.errors import SetupError
 from rewardtrain import losses
 from rewardtrain.loop import RewardTrainer
 from rewardtrain.objective import Objective
+from rewardtrain.workplace import Workplace
 from tests import tiny
 from tests.plain import Plain
 from tests.servers import free_port, serving
@@ -140,6 +142,19 @@ def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, folders, monke
     [name] = (file.name for file in unbroken.glob("*.safetensors"))
     torch.testing.assert_close(load_file(resumed / name), load_file(unbroken / name), atol=0, rtol=0)
     assert steps == {4, 5, 6, 7, 8} and not (tmp_path / "orm.unfinished").exists()
+
+
+@pytest.mark.parametrize("has_rich_chats", [False, True])
+def test_a_run_of_the_first_release_goes_on_where_only_its_rendering_may_differ(tmp_path, has_rich_chats):
+    workplace = Workplace(tmp_path / "run")
+    (workplace.folder / "checkpoint-2").mkdir(parents=True)
+    workplace.mark_whole(2)
+    (workplace.folder / "run.json").write_text('{"kind": "bt", "content of the data": "old"}')
+    workplace.claim({"kind": "bt", "content of the data": "old"}, has_rich_chats)
+    with nullcontext() if has_rich_chats else pytest.raises(SetupError, match="another content of the data"):
+        workplace.claim({"kind": "bt", "content of the data": "new"}, has_rich_chats)
+    with pytest.raises(SetupError, match="another kind"):
+        workplace.claim({"kind": "orm", "content of the data": "new"}, has_rich_chats)
 
 
 @pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp"])

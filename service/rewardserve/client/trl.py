@@ -1,5 +1,7 @@
 """Reward functions for TRL's GRPOTrainer and RLOOTrainer."""
 
+import os
+import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -68,7 +70,7 @@ class _Adapter(Generic[C]):
             failed = {error["index"] for error in result.errors}
             for index in range(len(result.scores)):
                 log_metric(f"rewards/{self.__name__}/failed", float(index in failed))
-            for detail in result.details:
+            for detail in result.details if _takes_uneven_metrics() else ():
                 for name, score in detail.get("parts", {}).items():
                     log_metric(f"rewards/{self.__name__}/parts/{name}", score)
         return result.scores
@@ -95,3 +97,9 @@ class AsyncRewardFunction(_Adapter[AsyncClient]):
 def _has_length(values: Any, rows: int) -> bool:
     """A later TRL may pass more of its own."""
     return hasattr(values, "__len__") and not isinstance(values, str | dict) and len(values) == rows
+
+
+def _takes_uneven_metrics() -> bool:
+    """Before 1.14, TRL hangs if its processes log different names, as they would for rows of different routes."""
+    version = getattr(sys.modules.get("trl"), "__version__", "1.14")
+    return os.environ.get("WORLD_SIZE", "1") == "1" or tuple(map(int, version.split(".")[:2])) >= (1, 14)

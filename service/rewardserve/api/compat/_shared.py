@@ -1,20 +1,24 @@
 """What several foreign protocols need."""
 
+import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, StrictInt, Tag
 
 from rewardserve.api.requests import MAX_ITEMS
 from rewardserve.api.service import Service
-from rewardserve.config import Kind
+from rewardserve.config import Kind, ScoreOptions
 from rewardserve.data.sample import Sample, Verbatim
 from rewardserve.errors import InvalidRequest, ItemError
 from rewardserve.rewards.protocol import Reward
+from rewardserve.rewards.scoring import with_defaults
 
 T = TypeVar("T")
 
 Bounded = Field(max_length=MAX_ITEMS, fail_fast=True)
+_REASONING = re.compile(r"think>|<\|channel|\[THINK\]|assistantfinal")
 
 
 class Foreign(BaseModel):
@@ -50,16 +54,21 @@ def is_model(reward: Reward) -> bool:
 def rendered_samples(service: Service, reward: Reward, inputs: Inputs, add_special_tokens: bool = True) -> list[Sample]:
     """A model reads them as they are. Any other reward needs the turns back, and so does dropping reasoning."""
     contents: list[Any] = list(inputs) if is_batch(inputs) else [inputs]
-    if is_model(reward) and reward.settings.reasoning != "drop":
-        return [Sample("", "", verbatim=Verbatim(content, add_special_tokens)) for content in contents]
-    policy, as_turns = (
-        service.own_template(reward) if is_model(reward) else service.policy(reward),
-        reward.kind != "prm",
-    )
-    samples = [policy.whole(content, None, as_turns) if isinstance(content, str) else None for content in contents]
-    if None in samples:
-        raise InvalidRequest(f"{reward.name} needs to know the response from the prompt: send messages, or use /score")
-    return list(filter(None, samples))
+    options = with_defaults(reward, service.options(reward, ScoreOptions()))
+    policy = service.own_template(reward) if is_model(reward) else service.policy(reward)
+
+    def sample(content: str | list[int]) -> Sample:
+        may_reason = not isinstance(content, str) or options.think_opened or _REASONING.search(content)
+        if is_model(reward) and not (options.reasoning == "drop" and may_reason):
+            return Sample("", "", verbatim=Verbatim(content, add_special_tokens))
+        can_split = isinstance(content, str) and (reward.kind == "bt" or not is_model(reward))
+        if not (can_split and (whole := policy.whole(str(content), None, as_turns=True))):
+            raise InvalidRequest(
+                f"{reward.name} needs to know the response from the prompt: send messages, or use /score"
+            )
+        return replace(whole, think_opened=None)  # The text is not the one that the policy was given.
+
+    return list(map(sample, contents))
 
 
 def located(make: Callable[..., T], *columns: Sequence[Any]) -> list[T]:

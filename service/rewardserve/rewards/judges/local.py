@@ -46,10 +46,15 @@ class LocalJudge:
         opened = ends_in_reasoning(item.text)
         if self._reader.one_token_may_do and self._are_whole[0] and not opened:
             reply = self._reply("", await self._write(item, [], 1, usage))
-            if not reply.text.lstrip().startswith(("<", "[")):  # Or else it may begin to reason.
+            if not (reply.cut_off and self._may_answer_later(reply)):
                 return replace(reply, cut_off=False)
         async with self._writers:
             return await self._written(item, opened, usage)
+
+    def _may_answer_later(self, first: Reply) -> bool:
+        """Its first token may open reasoning, or be the spacing or the emphasis before a label."""
+        is_unsure = sum((first.chances_at(0) or {}).values()) < self._settings.min_label_share
+        return first.text.lstrip().startswith(("<", "[")) or (is_unsure and not first.text.strip(" \n*`\"'("))
 
     async def _render(self, question: Question) -> Rendered:
         if self._settings.send == "raw":

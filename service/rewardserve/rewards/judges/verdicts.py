@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from rewardserve.data.channels import after_reasoning
+from rewardserve.data.inline import CLOSE
 from rewardserve.errors import NoVerdict
 from rewardserve.rewards.judges.questions import Question
 from rewardserve.rewards.judges.settings import JudgeSettings, listed
@@ -70,10 +71,20 @@ class VerdictReader:
         at_end = re.compile(last_line, re.IGNORECASE).search(answer, max(0, end - _LAST_LINE_CHARACTERS), end)
         at_start = self._first_label.match(answer, begin) if self._settings.answers_at_once else None
         if found := (at_end or at_start) if reply.reasoned else (at_start or at_end):
+            if any(CLOSE in text for text in question.judged):
+                self._check_no_rival(reply, start, found[1])
             return found[1], start + found.start(1)
         if not self._settings.answers_at_once:
             raise NoVerdict("the judge's reply does not end in a verdict")
         return None, start + len(answer) - len(answer.lstrip()) if answer.strip() else start
+
+    def _check_no_rival(self, reply: Reply, start: int, verdict: str) -> None:
+        """The judge may have answered first, and then quoted a closing tag and a verdict from the judged text."""
+        *earlier, _ = reply.text[:start].split(CLOSE)
+        for piece in earlier if self._settings.answers_at_once else ():
+            rival = self._first_label.match(piece.lstrip(_DRESSING))
+            if rival and self.label_of(rival[1]) != self.label_of(verdict):
+                raise NoVerdict("the judge gives two verdicts, around a </think> that it may be quoting")
 
     def _weighed(self, label: str | None, chances: Chances | None, reasoned: bool) -> float:
         settings, values = self._settings, self._settings.labels
