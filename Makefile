@@ -9,7 +9,7 @@ serve: .venv/installed
 	$(BIN)/rewardserve serve $(MODEL)
 
 test: lint programs
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # The tests run the sandbox, the dashboard's queries, the page and the manual's commands for real.
 programs:

@@ -63,7 +63,7 @@ def test_every_query_has_data_on_a_real_prometheus(server, tmp_path):
 def test_the_dashboards_mean_is_right_for_negative_scores(tmp_path):
     """Their sum falls, which `rate` would take for a restart."""
     panels = json.loads((DOCKER / "grafana/dashboard.json").read_text())["panels"]
-    [mean] = (target["expr"] for panel in panels for target in panel["targets"] if "score_sum" in target["expr"])
+    [mean] = (target["expr"] for panel in panels for target in panel["targets"] if "serve_score_sum" in target["expr"])
     values = {"sum": "-400-20x10", "count": "200+10x10"}
     series = [{"series": f'rewardserve_score_{name}{{model="m"}}', "values": each} for name, each in values.items()]
     check = {"expr": mean.replace("$__rate_interval", "5m"), "eval_time": "10m"}

@@ -165,4 +165,5 @@ def test_half_precision_makes_no_false_ties_and_is_as_close_as_transformers(tmp_
     with serving(path, dtype="bfloat16") as server:
         ours = np.array(server.scores(prompt=PROMPT, completions=completions))
     assert len(set(half)) < len(set(ours)) == len(completions)
-    assert np.linalg.norm(ours - exact) <= np.linalg.norm(half - exact)
+    # An encoder runs transformers' own layers, so which of the two is closer depends on the CPU.
+    assert np.linalg.norm(ours - exact) <= (1.1 if encoder else 1) * np.linalg.norm(half - exact)

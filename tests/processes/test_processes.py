@@ -76,7 +76,11 @@ def rewards(folders, tmp_path_factory):
         "orm": {"path": folders["orm"], "kind": "orm"},
         "prm": {"path": folders["prm"]},
         "encoder": {"path": tiny.save(root / "bert", "bert", tokenizer=tiny.pair_tokenizer())},
-        "judge": {"type": "rubric", "path": tiny.save(root / "judge", head="causal", max_position_embeddings=2048)},
+        "judge": {
+            "type": "rubric",
+            "path": tiny.save_scripted(root / "judge", "<think>", "Hm", "</think>", "4"),
+            "max_length": 2048,
+        },
         "live": {"path": tiny.save(root / "live")},
         "exact": {"type": "exact"},
         "pid": {"type": "python", "function": f"{root}/own.py:pid", "workers": 1},

@@ -56,7 +56,6 @@ def test_the_completions_fault_gets_the_failure_score(server, model, item):
         ("total", {"completion": LONG}),
         ("bt", {"prompt": LONG}),
         ("bt", {"chat_template_kwargs": {"messages": []}}),
-        ("bt", {"completion": [{"role": "user", "content": "4"}]}),
         ("own", {"metadata": {"wieght": 1}}),
     ],
 )

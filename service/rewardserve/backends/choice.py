@@ -107,12 +107,9 @@ class _Attempt:
         backend = PackedBackend(forward, in_fixed_order(self.heads), wide, fused=True)
         if not self.check.heads_agree(self.heads, backend.heads):
             return None
-        # A judge's head is too large to read at every token of every size.
-        start = (
-            replace(backend, heads=lambda features: features[:, :8].float()).start
-            if self.heads.writes
-            else backend.start
-        )
+        start = backend.start
+        if self.heads.writes:  # A judge's head is too large to read at every token of every size.
+            start = replace(backend, heads=lambda features: features[:, :8].float().clone()).start
         backend.batch_invariant = self.check.same_bits(start, eager.sizes)
         if wide and backend.batch_invariant:  # It has no graphs and is seldom used, so a few sizes will do.
             backend.batch_invariant = self.check.same_bits(partial(start, wide=True), eager.sizes[::8])

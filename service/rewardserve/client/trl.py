@@ -46,10 +46,10 @@ class _Adapter(Generic[C]):
 
     def _items(self, prompts: Sequence[Any], completions: Sequence[Any], columns: dict[str, Any]) -> list[Item]:
         named = [("reference_column", self._reference), ("metadata_column", self._metadata)]
-        named += [("columns", column) for column in self._others or ()]
+        named += [("one of columns", column) for column in self._others or ()]
         for argument, column in named:
             if argument != f"{column}_column" and column not in columns:
-                raise SetupError(f"{argument} has {column!r}, and the dataset has no such column: {sorted(columns)}")
+                raise SetupError(f"{argument} is {column!r}, and the dataset has no such column: {sorted(columns)}")
         others = columns.keys() - _TRAINERS_OWN - {self._reference} if self._others is None else set(self._others)
         listed = [name for name in sorted(others - {self._metadata}) if _has_length(columns[name], len(prompts))]
         items: list[Item] = []
