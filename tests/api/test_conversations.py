@@ -114,6 +114,7 @@ def test_a_rollout_that_is_cut_off_in_an_opened_think_has_no_answer(llama, plain
     assert qwen.scores(model="correct", **body) == [1, 1]
     assert qwen.scores(model="correct", think_opened=True, **body) == [1, 0]
     with serving_policy(llama, "qwen3_5_think", tmp_path) as server:
+        assert server.models()["correct"]["fingerprint"] != qwen.models()["correct"]["fingerprint"]
         assert server.scores(model="correct", **body) == server.scores(model="format", **body) == [1, 0]
         assert server.scores(model="dropped", **body) == [plain([*ASK, turn("assistant", "4")]), -9]
         assert server.scores(**body)[0] == plain([*ASK, turn("assistant", THOUGHT[0])])

@@ -1,9 +1,10 @@
 """Conversations through real chat templates: transformers' own text, or else all of the content."""
 
 import json
+import random
 import re
 from datetime import datetime
-from itertools import chain
+from itertools import chain, count, islice
 from unittest.mock import patch
 
 import pytest
@@ -171,3 +172,40 @@ def test_a_prompt_that_was_rendered_with_tools_is_read_back(name, system):
             assert bool(re.fullmatch(declared, instructions[0]["content"], re.DOTALL)[1]) == bool(system)
         else:
             assert (instructions, sample.tools) == (system, tools)
+
+
+def random_conversation(chance):
+    """Any order of turns, with calls that may not be valid. Each text is a word that stands nowhere else."""
+    words = (f"W{number}W" for number in count())
+
+    def text():
+        return chance.choice(["{}", "{}", " {}\n", "{}<|im_end|>", "{}</think>{}", "<think>{}", ""]).format(
+            *islice(words, 2)
+        )
+
+    def some_call():
+        arguments = chance.choice([{"city": next(words)}, {"a": [next(words), None]}, next(words), {}])
+        return {"function": {"name": next(words), "arguments": arguments}} | chance.choice([{}, {"id": "1"}])
+
+    def message(role, has_reasoning):
+        if role != "assistant":
+            return turn(role, text())
+        calls = [some_call() for _ in range(chance.choice([0, 0, 1, 2]))]
+        if not has_reasoning:  # A template may drop a prompt's.
+            return turn(role, next(words), tool_calls=calls)
+        return turn(role, text(), tool_calls=calls, reasoning=chance.choice([None, text()]))
+
+    roles = ["user", "assistant", "assistant", "tool", "system", "developer"]
+    prompt = [message(role, False) for role in chance.choices(roles, k=chance.randrange(4))]
+    completion = [message(role, True) for role in ["assistant", *chance.choices(roles[:4], k=chance.randrange(4))]]
+    return prompt, completion, chance.choice([None, [WEATHER]])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_nothing_of_any_conversation_vanishes(name):
+    chance, renderers = random.Random(name), [renderer_for(name, kind) for kind in ("bt", "orm")]
+    for _ in range(3):
+        conversation = random_conversation(chance)
+        for renderer in renderers:
+            text = rendered(renderer, *conversation).text
+            assert set(re.findall(r"W\d+W", json.dumps(conversation))) <= set(re.findall(r"W\d+W", text)), conversation

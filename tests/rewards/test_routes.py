@@ -95,6 +95,12 @@ def test_an_unknown_route_is_never_the_completions_fault(mixed, metadata):
     assert "Maths" not in mixed.get("/metrics").text
 
 
+def test_metadata_may_be_json_in_a_string(mixed):
+    assert mixed.scores(model="level", prompt="?", completion="4", reference="4", metadata='{"level": 2}') == [1]
+    named = trl.RewardFunction(mixed.url, model="level", columns=["level"])
+    assert named(["?"], ["4"], reference=["4"], level=[2], metadata=["a note"]) == [1]
+
+
 def test_a_route_without_a_failure_score_takes_its_parts(mixed):
     items = [{"prompt": "?", "completion": "~" * 99, "reference": "4", "metadata": {"level": n}} for n in (2, 3)]
     assert mixed.scores(model="level", items=items) == [0, -9]

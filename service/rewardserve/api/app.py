@@ -78,7 +78,7 @@ def _add_scoring(app: FastAPI, service: Service) -> None:
         reward = service.find(http, body.model, body.fingerprint)
         if not hasattr(reward, "render"):
             raise InvalidRequest(f"{reward.name} is a {reward.kind}, and only a reward model renders")
-        options = scoring.with_defaults(reward, service.options(reward, body))
+        options = scoring.with_defaults(reward, body)
         items = await while_connected(http, reward.render(scoring.as_read(body.samples(), options), options))
         shown = [replies.rendered_item(item, index) for index, item in enumerate(items)]
         return respond(wire.RenderReply(model=reward.name, kind=reward.kind, items=shown))

@@ -9,7 +9,7 @@ from fastapi import Request
 from rewardserve.api.gate import while_connected
 from rewardserve.api.metrics import Metrics
 from rewardserve.api.traffic import Traffic
-from rewardserve.config import ScoreOptions, ServerOptions
+from rewardserve.config import Config, ScoreOptions
 from rewardserve.data.sample import Sample
 from rewardserve.errors import ItemError, OtherWeights
 from rewardserve.failure_log import FailureLog
@@ -46,18 +46,11 @@ class Service:
         """For a foreign client, which can set only the URL: its query may name the model and the fingerprint."""
         return self.find(http, http.query_params.get("model", name or None), http.query_params.get("fingerprint"))
 
-    def options(self, reward: Reward, asked: ScoreOptions) -> ScoreOptions:
-        """With what the policy's template tells, where neither the request nor the reward says."""
-        is_unsaid = asked.think_opened is None and reward.settings.think_opened is None
-        if is_unsaid and self._policy and self._policy.opens_think:
-            return asked.model_copy(update={"think_opened": True})
-        return asked
-
     async def score(
         self, http: Request, reward: Reward, samples: Sequence[Sample], asked: ScoreOptions
     ) -> scoring.Scored:
         http.state.fingerprint = reward.fingerprint
-        scored = await while_connected(http, scoring.score(reward, samples, self.options(reward, asked)))
+        scored = await while_connected(http, scoring.score(reward, samples, asked))
         self.metrics.scored(reward.name, scored.results)
         if scoring.has_failure_score(reward):
             items = enumerate(scored.results.items)
@@ -90,5 +83,9 @@ class Service:
         return self._assumed[renderer]
 
 
-def named_policy(options: ServerOptions) -> Policy | None:
-    return load_policy(options.policy_tokenizer) if options.policy_tokenizer else None
+def with_policy(config: Config) -> tuple[Config, Policy | None]:
+    """The policy that it names, if any. A template that opens <think> counts as the flag that says so."""
+    policy = load_policy(source) if (source := config.server.policy_tokenizer) else None
+    if policy and policy.opens_think and config.flags.think_opened is None:
+        config = config.model_copy(update={"flags": config.flags.model_copy(update={"think_opened": True})})
+    return config, policy

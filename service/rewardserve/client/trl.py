@@ -57,7 +57,9 @@ class _Adapter(Generic[C]):
             reference, own = (
                 columns[name][n] if name in columns else None for name in (self._reference, self._metadata)
             )
-            if listed and (own is None or isinstance(own, dict)):
+            if self._others and not isinstance(own, dict | None):
+                own = {self._metadata: own}
+            if listed and isinstance(own, dict | None):
                 own = as_metadata({name: columns[name][n] for name in listed}) | (own or {})
             row = {"prompt": prompt, "completion": completion, "reference": reference, "metadata": own}
             items.append(row | self._beside)

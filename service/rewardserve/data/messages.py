@@ -141,7 +141,7 @@ def tool_call(given: dict[str, Any]) -> dict[str, Any]:
     fields = {name: value for name, value in _meaningful(given).items() if name not in ("id", "type")}
     if isinstance(fields.get("function"), dict):
         fields |= _meaningful(fields.pop("function"))
-    function = {"name": fields.pop("name", ""), "arguments": _decoded(fields.pop("arguments", {})), **fields}
+    function = {"name": fields.pop("name", ""), "arguments": decoded(fields.pop("arguments", {})), **fields}
     identity = {"id": str(given["id"])} if given.get("id") not in _EMPTY else {}
     return identity | {"type": "function", "function": function}
 
@@ -151,7 +151,8 @@ def is_valid_call(call: dict[str, Any]) -> bool:
     return bool(name) and isinstance(name, str) and isinstance(arguments, dict) and not others
 
 
-def _decoded(value: Any) -> Any:
+def decoded(value: Any) -> Any:
+    """What a string spells in JSON. Anything else stays as it is."""
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
             return check_nesting(json.loads(value), depth=8)  # It will stand that deep in its turn.
@@ -160,10 +161,10 @@ def _decoded(value: Any) -> Any:
 
 def read_tools(given: Any) -> Any:
     """Data sets keep the list, or each tool, as JSON in a string."""
-    given = _decoded(given)
+    given = decoded(given)
     if given in _EMPTY:
         return None
-    return [_tool(_decoded(each)) for each in given] if isinstance(given, list) else given
+    return [_tool(decoded(each)) for each in given] if isinstance(given, list) else given
 
 
 def _tool(given: Any) -> Any:

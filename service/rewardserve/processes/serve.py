@@ -16,7 +16,7 @@ from rewardserve.api.app import create_app
 from rewardserve.api.logs import log_as_json
 from rewardserve.api.metrics import Metrics
 from rewardserve.api.server import Server, bind, listen
-from rewardserve.api.service import Service, named_policy
+from rewardserve.api.service import Service, with_policy
 from rewardserve.api.traffic import Traffic
 from rewardserve.config import Config, ServerOptions
 from rewardserve.engine.protocol import Engines
@@ -72,6 +72,7 @@ def _may_use_a_gpu(device: str) -> bool:
 
 def load_here(config: Config) -> tuple[Service, Coordinator]:
     """The whole server in this process, made of the same parts."""
+    config, policy = with_policy(config)
     settings, metrics, version = read_settings(config), Metrics(), ctypes.c_int64()
     engines: Engines | None = None
     if any(each.source() for each in settings.values()):
@@ -87,5 +88,5 @@ def load_here(config: Config) -> tuple[Service, Coordinator]:
         await coordinator.add(os.getpid(), catalog)
         return catalog
 
-    service = Service(asyncio.run(load()), coordinator.reload, metrics, Traffic.new(), named_policy(config.server))
+    service = Service(asyncio.run(load()), coordinator.reload, metrics, Traffic.new(), policy)
     return service, coordinator

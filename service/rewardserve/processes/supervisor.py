@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from rewardserve.api.server import handle_stop, listen
-from rewardserve.api.service import named_policy
+from rewardserve.api.service import with_policy
 from rewardserve.api.traffic import Traffic
 from rewardserve.channel import Channel
 from rewardserve.concurrency import together
@@ -54,6 +54,8 @@ class _Follower:
 
 class Supervisor:
     def __init__(self, config: Config, fronts: int, metrics_folder: Path) -> None:
+        config, policy = with_policy(config)
+        self._policy = Parcel(policy)
         self._options, self._settings, self._count = config.server, read_settings(config), fronts
         traffic = Traffic.new(fronts, partial(SPAWN.RawArray, c_int64))
         self._common = Common(config, traffic, SPAWN.RawValue(c_int64), metrics_folder, os.getpid())
@@ -104,7 +106,6 @@ class Supervisor:
         fronts = [await self._start_front(number) for number in range(self._count)]
         try:
             await self._coordinator.load()
-            self._policy = Parcel(named_policy(self._options))
             await together(map(self._open_front, fronts))
         except Overloaded as error:
             raise SetupError(f"{error} while the server started; was there too little memory?") from None

@@ -9,11 +9,10 @@ from pydantic import BaseModel, ConfigDict, Discriminator, Field, StrictInt, Tag
 
 from rewardserve.api.requests import MAX_ITEMS
 from rewardserve.api.service import Service
-from rewardserve.config import Kind, ScoreOptions
+from rewardserve.config import Kind
 from rewardserve.data.sample import Sample, Verbatim
 from rewardserve.errors import InvalidRequest, ItemError
 from rewardserve.rewards.protocol import Reward
-from rewardserve.rewards.scoring import with_defaults
 
 T = TypeVar("T")
 
@@ -54,7 +53,7 @@ def is_model(reward: Reward) -> bool:
 def rendered_samples(service: Service, reward: Reward, inputs: Inputs, add_special_tokens: bool = True) -> list[Sample]:
     """A model reads them as they are. Any other reward needs the turns back, and so does dropping reasoning."""
     contents: list[Any] = list(inputs) if is_batch(inputs) else [inputs]
-    options = with_defaults(reward, service.options(reward, ScoreOptions()))
+    options = reward.settings
     policy = service.own_template(reward) if is_model(reward) else service.policy(reward)
 
     def sample(content: str | list[int]) -> Sample:

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from rewardserve.api.requests import Item
 from rewardserve.client import Client, Result, ServerError
+from rewardserve.data.messages import decoded
 from rewardserve.data.tables import Record, Renamed, column_key, keyed
 from rewardserve.errors import describe
 from rewardserve.wire import best_first
@@ -35,8 +36,9 @@ class Scorer:
             values = keyed(record.values, self.renamed)
             item = {name: value for name, value in values.items() if name in FIELDS and value is not None}
             routed = {key: values[column_key(key)] for key in self.routed_by if column_key(key) in values}
-            if routed and isinstance(metadata := item.get("metadata") or {}, dict):
-                item["metadata"] = routed | metadata
+            if routed:
+                own = decoded(item.get("metadata") or {})
+                item["metadata"] = routed | (own if isinstance(own, dict) else {"metadata": own})
             Item.model_validate(item)
         except ValidationError as error:
             return describe(error.errors())

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import Field
 
+from rewardserve.data.messages import decoded
 from rewardserve.data.sample import Sample
 from rewardserve.errors import ItemError, UnknownRoute
 from rewardserve.rewards.combinations.combination import Combination, Results
@@ -70,7 +71,8 @@ class _Route(Combination):
         return (_OTHERWISE, self._otherwise) if self._otherwise else (None, None)
 
     def _value(self, sample: Sample) -> str | None:
-        value = sample.metadata.get(self._by) if isinstance(sample.metadata, dict) else None
+        metadata = decoded(sample.metadata)  # A CSV file, and many a data set, keep it as JSON in a string.
+        value = metadata.get(self._by) if isinstance(metadata, dict) else None
         return value if value is None or isinstance(value, str) else json.dumps(value)  # TOML's keys are text.
 
     def _unknown(self, sample: Sample) -> UnknownRoute:
