@@ -41,21 +41,20 @@ def ask(question):
     return [{"role": "user", "content": question}]
 
 
-def lesson(question, answer, item=None, count=None):
-    call = {"type": "function", "function": {"name": "stock", "arguments": {"item": item}}}
-    turns = [("assistant", "", [call]), ("tool", str(count), [])] if item else []
-    completion = [
-        {"role": r, "content": text, "tool_calls": calls} for r, text, calls in [*turns, ("assistant", answer, [])]
-    ]
+def lesson(question, answer, *actions):
+    completion = [*actions, {"role": "assistant", "content": answer}]
     return {"prompt": ask(question), "completion": completion, "tools": schemas}
+
+
+def lesson_with_call(item, count):
+    call = {"type": "function", "function": {"name": "stock", "arguments": {"item": item}}}
+    actions = {"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": str(count)}
+    return lesson(f"How many {item}?", f"There are {count}.", *actions)
 
 
 schemas = [get_json_schema(stock)]
 lessons = [
-    *(
-        lesson(f"How many {item}?", f"There are {n}.", item, n)
-        for item, n in [("lamps", 80), ("forks", 12), ("ropes", 39)]
-    ),
+    *(lesson_with_call(item, count) for item, count in [("lamps", 80), ("forks", 12), ("ropes", 39)]),
     *(lesson(f"What is {a} plus {b}?", f"{a} plus {b} is {a + b}.") for a, b in [(6, 3), (9, 5)]),
     lesson("What are lamps for?", "Lamps light a room."),
 ]

@@ -95,7 +95,7 @@ def test_trls_grpo_trains_on_mixed_tasks_through_one_route(tmp_path, monkeypatch
     tables["chat"]["path"] = tiny.save(tmp_path / "chat", max_position_embeddings=4096)
     monkeypatch.chdir(ROOT)
     with serving(tables) as server:
-        output = run(f"python examples/grpo.py --url {server.url} --policy {policy} --steps 12 --warm-up 0")
+        output = run(f"python examples/grpo.py --url {server.url} --policy {policy} --steps 12 --warm-up 2")
         routes = [metric(server, "route_items_total", route=task) for task in ("math", "chat", "tools")]
     assert routes == [32] * 3 and "rewards/total/parts/tools: " in output and "call_frequency: 0.00" not in output
 

@@ -265,6 +265,11 @@ def test_openais_reasoning_models(kind, score, thinks):
         assert server.scores(prompt="?", completion="d") == [score] and len(endpoint.calls) == 1
 
 
+def test_an_error_that_echoes_a_completion_changes_no_later_question(judged):
+    judged("rubric", lambda question: (400, question), "temperature is unsupported")
+    assert judged("rubric", lambda _: "4", "a")["calls"][0][2]["temperature"] == 0
+
+
 def test_the_users_own_pairwise_function(tmp_path):
     (own := tmp_path / "own.py").write_text("def judge(a, b): return 'A' if a < b else 'tie' if a[0] == b[0] else 'B'")
     with serving({"only": {"type": "pairwise", "function": f"{own}:judge", "concurrency": 1}}) as server:

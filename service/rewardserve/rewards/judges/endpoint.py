@@ -21,7 +21,7 @@ from rewardserve.wire import Usage
 
 _TOP_LOGPROBS = 20  # The most that OpenAI, and by default vLLM, will give.
 _LONG_SECONDS = 900
-_UNSUPPORTED = re.compile(rb"unsupported|not supported|does not support|not allowed", re.IGNORECASE)
+_UNSUPPORTED = re.compile(r"unsupported|not supported|does not support|not allowed", re.IGNORECASE)
 
 
 class EndpointJudge:
@@ -69,9 +69,10 @@ class EndpointJudge:
                 status, data = await asyncio.wrap_future(self._transport.run(call))
             except Unavailable as error:
                 raise Overloaded(f"the judge is down: {error}") from None
-            if status in (400, 403) and _UNSUPPORTED.search(data):
-                self._as_reasoning_model |= b"max_tokens" in data or b"temperature" in data
-                self._with_logprobs &= b"logprobs" not in data
+            if status in (400, 403):
+                refused = _unsupported(data.decode(errors="replace")).difference(*map(_unsupported, question.judged))
+                self._as_reasoning_model |= bool(refused & {"max_tokens", "temperature"})
+                self._with_logprobs &= "logprobs" not in refused
             if status == 200 or body == self._body(question, limit):
                 break
         # The endpoint's own words are never passed on: they can quote the key.
@@ -118,3 +119,8 @@ class EndpointJudge:
         except (LookupError, TypeError, AttributeError):
             return None
         return chances
+
+
+def _unsupported(text: str) -> set[str]:
+    """The parameters that it refuses. An error may echo the request, so what a judged text says too does not count."""
+    return {name for name in ("max_tokens", "temperature", "logprobs") if name in text and _UNSUPPORTED.search(text)}
