@@ -150,11 +150,11 @@ def test_a_run_of_the_first_release_goes_on_where_only_its_rendering_may_differ(
     (workplace.folder / "checkpoint-2").mkdir(parents=True)
     workplace.mark_whole(2)
     (workplace.folder / "run.json").write_text('{"kind": "bt", "content of the data": "old"}')
-    workplace.claim({"kind": "bt", "content of the data": "old"}, has_rich_chats)
+    workplace.claim({"kind": "bt", "content of the data": "old"}, lambda: has_rich_chats)
     with nullcontext() if has_rich_chats else pytest.raises(SetupError, match="another content of the data"):
-        workplace.claim({"kind": "bt", "content of the data": "new"}, has_rich_chats)
+        workplace.claim({"kind": "bt", "content of the data": "new"}, lambda: has_rich_chats)
     with pytest.raises(SetupError, match="another kind"):
-        workplace.claim({"kind": "orm", "content of the data": "new"}, has_rich_chats)
+        workplace.claim({"kind": "orm", "content of the data": "new"}, lambda: has_rich_chats)
 
 
 @pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp"])

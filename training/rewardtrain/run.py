@@ -46,7 +46,7 @@ def train(kind: TrainedKind, settings: Settings) -> None:
     with arguments.main_process_first(local=False):
         identity = {"kind": kind, "number of processes": arguments.world_size, DATA: _digest(examples)}
         identity |= settings.model_dump(mode="json", exclude=MECHANICAL)
-        workplace.claim(identity, has_rich_chats=not all(row.is_plain for row in rows))
+        workplace.claim(identity, has_rich_chats=lambda: not all(row.is_plain for row in rows))
     allocator.keep_freed_memory()
     set_seed(settings.seed)
     try:

@@ -3,7 +3,7 @@
 import json
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -29,14 +29,14 @@ class Workplace:
         marks = self.folder.glob(f"checkpoint-*/{_WHOLE_MARK}")
         return max((mark.parent for mark in marks), key=lambda path: int(path.name.split("-")[1]), default=None)
 
-    def claim(self, run: dict[str, Any], has_rich_chats: bool) -> None:
+    def claim(self, run: dict[str, Any], has_rich_chats: Callable[[], bool]) -> None:
         """`run` is all that decides the weights. Only the same run may go on from a state that is here."""
         file = self.folder / _RUN_FILE
         try:
             if state := self.last_state():
                 earlier = json.loads(file.read_bytes())
                 changed = [name for name, value in run.items() if earlier.get(name) != value]
-                if changed == [DATA] and has_rich_chats and earlier.get("rendering", 1) < _RENDERING:
+                if changed == [DATA] and earlier.get("rendering", 1) < _RENDERING and has_rich_chats():
                     log.warning("this version renders reasoning and tools anew, so it cannot check the data")
                 elif changed:
                     raise SetupError(

@@ -21,6 +21,11 @@ _ENDING = re.compile(r"<\|(?:end|call|return)\|>\Z")
 _FINAL = "<|channel|>final<|message|>"
 _OPENERS = {OPEN: CLOSE, "<|channel|>": _FINAL, "<|channel>": "<channel|>"}
 _OPENERS |= {"[THINK]": "[/THINK]", "<seed:think>": "</seed:think>"}
+_ANY_MARK = re.compile(r"think>|<\|channel|\[THINK\]|assistantfinal")
+
+
+def may_hold_reasoning(text: str) -> bool:
+    return bool(_ANY_MARK.search(text))
 
 
 def with_channels_read(turn: Turn) -> Turn:

@@ -6,9 +6,7 @@ from itertools import count, groupby
 from typing import Any, Literal, NamedTuple
 
 from rewardserve.data.inline import as_json, paragraphs, result_text, with_calls, with_reasoning_inline, with_tools
-from rewardserve.data.messages import Turn
-
-INSTRUCTING = ("system", "developer")
+from rewardserve.data.messages import INSTRUCTING, Turn
 
 
 class Chat(NamedTuple):

@@ -6,7 +6,7 @@ It is the form that Qwen's policies write, so a rollout reads the same whether o
 import json
 from typing import Any
 
-from rewardserve.data.messages import Turn
+from rewardserve.data.messages import INSTRUCTING, Turn
 
 OPEN, CLOSE = "<think>", "</think>"
 
@@ -48,7 +48,7 @@ def with_tools(turns: list[Turn], tools: list[dict[str, Any]] | None) -> list[Tu
     if not tools:
         return turns
     text = tools_text("\n".join(map(as_json, tools)))
-    if not turns or turns[0]["role"] not in ("system", "developer"):
+    if not turns or turns[0]["role"] not in INSTRUCTING:
         return [{"role": "system", "content": text}, *turns]
     return [turns[0] | {"content": paragraphs(turns[0]["content"], text)}, *turns[1:]]
 

@@ -14,6 +14,7 @@ T = TypeVar("T")
 Turn = dict[str, Any]
 """A `role` and a `content`, which is a string. Perhaps `name`, `reasoning_content`, `tool_calls`, `tool_call_id`."""
 
+INSTRUCTING = ("system", "developer")
 MAX_NESTING = 64
 # What a server or a client notes about a text. The policy wrote none of it.
 _BOOKKEEPING = frozenset({"annotations", "cache_control", "closed", "index", "logprobs", "parsed", "parsed_arguments"})

@@ -1,6 +1,5 @@
 """What several foreign protocols need."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, TypeVar, get_args
@@ -10,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Discriminator, Field, StrictInt, Tag
 from rewardserve.api.requests import MAX_ITEMS
 from rewardserve.api.service import Service
 from rewardserve.config import Kind
+from rewardserve.data.channels import may_hold_reasoning
 from rewardserve.data.sample import Sample, Verbatim
 from rewardserve.errors import InvalidRequest, ItemError
 from rewardserve.rewards.protocol import Reward
@@ -17,7 +17,6 @@ from rewardserve.rewards.protocol import Reward
 T = TypeVar("T")
 
 Bounded = Field(max_length=MAX_ITEMS, fail_fast=True)
-_REASONING = re.compile(r"think>|<\|channel|\[THINK\]|assistantfinal")
 
 
 class Foreign(BaseModel):
@@ -53,19 +52,21 @@ def is_model(reward: Reward) -> bool:
 def rendered_samples(service: Service, reward: Reward, inputs: Inputs, add_special_tokens: bool = True) -> list[Sample]:
     """A model reads them as they are. Any other reward needs the turns back, and so does dropping reasoning."""
     contents: list[Any] = list(inputs) if is_batch(inputs) else [inputs]
-    options = reward.settings
-    policy = service.own_template(reward) if is_model(reward) else service.policy(reward)
+    settings, reads_text = reward.settings, is_model(reward)
+
+    def must_drop(content: str | list[int]) -> bool:
+        if settings.reasoning != "drop":
+            return False
+        return not isinstance(content, str) or bool(settings.think_opened) or may_hold_reasoning(content)
 
     def sample(content: str | list[int]) -> Sample:
-        may_reason = not isinstance(content, str) or options.think_opened or _REASONING.search(content)
-        if is_model(reward) and not (options.reasoning == "drop" and may_reason):
+        if reads_text and not must_drop(content):
             return Sample("", "", verbatim=Verbatim(content, add_special_tokens))
-        can_split = isinstance(content, str) and (reward.kind == "bt" or not is_model(reward))
-        if not (can_split and (whole := policy.whole(str(content), None, as_turns=True))):
-            raise InvalidRequest(
-                f"{reward.name} needs to know the response from the prompt: send messages, or use /score"
-            )
-        return replace(whole, think_opened=None)  # The text is not the one that the policy was given.
+        if isinstance(content, str) and (reward.kind == "bt" or not reads_text):
+            policy = service.own_template(reward) if reads_text else service.policy(reward)
+            if whole := policy.whole(content, None, as_turns=True):
+                return replace(whole, think_opened=None)  # The text is not the one that the policy was given.
+        raise InvalidRequest(f"{reward.name} needs to know the response from the prompt: send messages, or use /score")
 
     return list(map(sample, contents))
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from rewardserve.data.inline import result_text, with_calls, with_reasoning_inline
-from rewardserve.data.messages import Turn
+from rewardserve.data.messages import INSTRUCTING, Turn
 from rewardserve.data.sample import Prompt, Sample, Steps, as_turns
 from rewardserve.errors import ItemError, TooLong
 from rewardserve.model.rendering.origins import Origin, origins_of
@@ -94,7 +94,7 @@ class Drafter:
         last, dropped, turns, size = self._last
         if sample.prompt is not last or sample.drop_reasoning != dropped:
             turns = _inlined(sample.shown(as_turns(sample.prompt, "user")))
-            if self._spec.system is not None and not any(turn["role"] in ("system", "developer") for turn in turns[:1]):
+            if self._spec.system is not None and not any(turn["role"] in INSTRUCTING for turn in turns[:1]):
                 turns.insert(0, {"role": "system", "content": self._spec.system})
             turns, size = self._masked(turns)
             self._last = sample.prompt, sample.drop_reasoning, turns, size

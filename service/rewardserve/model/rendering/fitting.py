@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any, get_args, get_type_hints
 
-from rewardserve.data.forms import INSTRUCTING, PLAINEST, Chat, Form, rewritten
+from rewardserve.data.forms import PLAINEST, Chat, Form, rewritten
 from rewardserve.data.inline import CLOSE
-from rewardserve.data.messages import Turn, is_valid_call
+from rewardserve.data.messages import INSTRUCTING, Turn, is_valid_call
 from rewardserve.errors import ItemError
 
 # Plain letters and digits, which survive a template's `tojson`, and which no caller can guess.

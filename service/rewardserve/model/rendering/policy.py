@@ -43,8 +43,8 @@ class _Chat(NamedTuple):
 
     def sample(self, response: str, reference: Any, rounds: list[str] | None = None) -> Sample:
         """The prompt shows whether <think> was opened, so no option has to say."""
-        turns = self.turns(rounds or [response])
-        if len(turns) == 1 and turns[0].is_plain:
+        turns = self.turns(rounds or [response]) if rounds or self.tools else []
+        if len(turns) <= 1 and all(turn.is_plain for turn in turns):
             return Sample(self.prompt, response, self.tools, reference=reference, think_opened=False)
         return Sample(self.prompt, turns, self.tools, reference=reference, as_sent=response, think_opened=False)
 

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from rewardserve.data.messages import Turn
+from rewardserve.data.messages import INSTRUCTING, Turn
 from rewardserve.model.rendering.draft import Draft, Step
+from rewardserve.model.rendering.layout import NO_REPLY
 
 # The shares of the limit to which a prompt is cut. With few sizes, most of a group still shares its prompt.
 _PROMPT_SHARES = (3 / 4, 1 / 2, 1 / 4)
@@ -29,7 +30,7 @@ class _Prompts:
     """The few versions of a prompt. None depends on the completion."""
 
     def __init__(self, draft: Draft, length: Length, limit: int) -> None:
-        no_reply = [{"role": "assistant", "content": ""}] if draft.replies else []
+        no_reply = NO_REPLY if draft.replies else []
         self._blank = replace(draft, replies=no_reply, steps=[] if draft.replies else [Step(0, 0, "")])
         self._turns, self._length = draft.prompt, length
         users = [place for place, turn in enumerate(self._turns) if turn["role"] == "user"]
@@ -66,7 +67,7 @@ class _Prompts:
                 kept.append(turn | {"content": content[max(0, len(content) - count) :]})
                 count = max(0, count - _weight(turn))
             if not count and turn["role"] == "user":
-                if place and self._turns[0]["role"] in ("system", "developer"):  # It stays, as structure.
+                if place and self._turns[0]["role"] in INSTRUCTING:  # It stays, as structure.
                     kept.append(self._turns[0] | {"content": ""})
                 break
         return kept[::-1]
