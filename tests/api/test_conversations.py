@@ -1,12 +1,18 @@
 """One rollout gets one score, however it is spelt and whichever way it comes."""
 
+import asyncio
 import json
+from collections import UserDict, UserList
 
 import pytest
 import torch
 from pytest import approx
 from transformers import AutoModelForSequenceClassification
 
+from rewardserve.client import verl
+from rewardserve.model.rendering.renderer import Renderer
+from rewardserve.model.spec import Spec
+from rewardtrain.data.shapes import to_row
 from tests import tiny
 from tests.real_templates import WEATHER, call, result, template, tokenizer_with, turn
 from tests.servers import serving
@@ -96,6 +102,19 @@ def test_a_qwen_rollout_with_tools_is_scored_by_a_llama_on_every_route(qwen, pla
         for prompts in ([prompt], None):
             reply = qwen.ask("/get_reward?model=dropped", query=[prompt + response], prompts=prompts)
             assert reply["rewards"] == [expected]
+
+
+def test_verls_adapter_and_a_training_row_give_the_same_text_as_a_request(qwen, plain):
+    tools = UserList([UserDict(WEATHER)])  # Like OmegaConf's, they are no list and no dict.
+    row = {"data_source": "x", "ground_truth": None, "extra_info": {"prompt": ASK}}
+    scored = asyncio.run(verl.compute_score(solution_str="4", **row, url=qwen.url, tools=tools))
+    assert scored["score"] == plain([*ASK, turn("assistant", "4")], [WEATHER])
+
+    renderer = Renderer(tokenizer_with("llama3_1"), Spec(kind="bt", rendering="chat"), 4096)
+    expected = qwen.rendered(prompt=ASK, completion=THOUGHT[0], tools=[WEATHER])["token_ids"]
+    for completion in THOUGHT:
+        values = {"prompt": ASK, "completion": completion, "label": True, "tools": json.dumps([WEATHER])}
+        assert renderer.render(to_row(values, 1).samples()[0]).ids.tolist() == expected
 
 
 def test_gpt_oss_channels(llama, plain, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -26,7 +27,7 @@ async def compute_score(
         raise SetupError(f"verl does not pass the prompt, so put it in each row's extra_info[{prompt_key!r}]")
     others = {name: value for name, value in extra_info.items() if name != prompt_key}
     metadata = as_metadata(others) | {"data_source": data_source}
-    return await _scorer(json.dumps(options, sort_keys=True)).score(
+    return await _scorer(json.dumps(options, default=_unwrapped)).score(
         extra_info[prompt_key], solution_str, reference=ground_truth, metadata=metadata
     )
 
@@ -51,3 +52,8 @@ class _Scorer:
 @cache
 def _scorer(options: str) -> _Scorer:
     return _Scorer(json.loads(options))
+
+
+def _unwrapped(config: Any) -> Any:
+    """verl's nested `reward_kwargs` are OmegaConf's. A schema's keys keep their order, which a model reads."""
+    return dict(config) if isinstance(config, Mapping) else list(config)
