@@ -1,3 +1,6 @@
+import gc
+from unittest import mock
+
 import pytest
 from hypothesis import settings
 
@@ -6,11 +9,28 @@ from tests.servers import serving
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+_REAL_COLLECTOR = {"freeze": gc.freeze, "unfreeze": gc.unfreeze}
 
 
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that no worker is left with one at the end."""
     items.sort(key=lambda item: item.path.name not in ("test_benchmarks.py", "test_manual.py", "test_triton.py"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def imports_stay_frozen():
+    """A server unfreezes and collects at each load, which would walk all that the tests import hundreds of times."""
+    gc.collect()
+    gc.freeze()
+    with mock.patch.multiple(gc, freeze=lambda: None, unfreeze=lambda: None):
+        yield
+
+
+@pytest.fixture
+def real_collector():
+    """For tests of what a server frees."""
+    with mock.patch.multiple(gc, **_REAL_COLLECTOR):
+        yield
 
 
 @pytest.fixture(scope="session")

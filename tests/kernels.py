@@ -21,6 +21,7 @@ def import_kernels():
     """Triton reads the variable as each kernel is defined, its own among them. So this must come first."""
     with mock.patch.dict(os.environ, _INTERPRET):
         import triton.language as tl
+        from triton.runtime import interpreter
         from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
         from rewardserve.backends.cuda import attention, forward, heads, kernels  # noqa: F401
@@ -45,6 +46,8 @@ def import_kernels():
         return TensorHandle(product.astype(np.float32) + start.data, tl.float32)
 
     InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl = dot, rounding_cast
+    # The interpreter works out whether each sum overflows, and then drops the answer, since it is not debugging.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
     # float32's small tiles would take four times as long here. The test of attention alone uses them.
     forward.choose_tiling = lambda *shape: attention.choose_tiling(*shape[:3], 2, shape[4])
     kernels.functional = SimpleNamespace(linear=lambda x, weight: (x.double() @ weight.double().T).to(x.dtype))

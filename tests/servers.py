@@ -64,7 +64,6 @@ def serving(rewards, **server):
         yield client
     if client.host:
         client.host.engines.clear()  # FastAPI keeps every route that it has seen, and so would keep the models.
-    gc.unfreeze()
     gc.collect()
 
 

@@ -29,7 +29,7 @@ ROOT = Path(__file__).parents[2]
 BODY = {"prompt": "?", "completion": "a"}
 
 
-def test_a_swap_renews_what_is_built_on_the_weights_and_frees_the_old_ones(tmp_path, monkeypatch):
+def test_a_swap_renews_what_is_built_on_the_weights_and_frees_the_old_ones(tmp_path, monkeypatch, real_collector):
     old = Plain(tiny.save(tmp_path)).score("?", "a")
     rewards = {
         "my/rm": tmp_path,

@@ -213,7 +213,7 @@ def test_every_kernel_compiles_for_each_card_within_its_shared_memory(capability
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 @pytest.mark.parametrize("architecture", ["qwen3", "gpt2"])
-def test_swaps_give_all_device_memory_back(paths, architecture):
+def test_swaps_give_all_device_memory_back(paths, architecture, real_collector):
     with serving_kernels(paths(architecture), batch_tokens=4096) as server:
         assert server.models()["only"]["attention"].endswith("+graphs")
         held = []

@@ -6,7 +6,9 @@ import os
 import pickle
 import socket
 import zlib
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from tests.servers import serving
@@ -271,18 +273,22 @@ def test_the_code_cannot_change_how_it_is_checked(server, cheat, reference):
     assert ask(server, reference, f"{WRONG}{cheat}")["scores"] == [0]
 
 
+def run_on(cores):
+    """Moves this process's threads, whose children then start there too."""
+    for thread in psutil.Process().threads():
+        with suppress(ProcessLookupError):  # It may have ended.
+            os.sched_setaffinity(thread.id, cores)
+
+
 def test_a_busy_machine_fails_no_solution_and_sleep_has_its_limit():
     spin = f"import time\nwhile time.process_time() < 0.25: pass\n{RIGHT}"
     cores = os.sched_getaffinity(0)
     with serving({"code": {"type": "tests", "timeout": 0.3, "workers": 7}}) as server:
-        tasks = [int(task) for task in os.listdir("/proc/self/task")]  # noqa: PTH208
         try:
-            for task in tasks:
-                os.sched_setaffinity(task, [min(cores)])
+            run_on([min(cores)])
             reply = ask(server, ASSERT, *[spin] * 6, "import time; time.sleep(99)")
         finally:
-            for task in tasks:
-                os.sched_setaffinity(task, cores)
+            run_on(cores)
     assert reply["scores"] == [1] * 6 + [0] and reply["details"][-1]["flag"] == "timeout"
 
 
