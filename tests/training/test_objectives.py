@@ -168,6 +168,7 @@ def test_two_processes_learn_what_one_does(tmp_path, folders, sharded):
     command += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
     assert done.returncode == 0, done.stderr
+    assert done.stdout.count("exit handlers ran") == 2 * sharded
     torch.testing.assert_close(weights(two), weights(one), atol=1e-4, rtol=0)
     assert history(two)[-2]["eval_loss"] == approx(history(one)[-2]["eval_loss"], abs=1e-4)
 

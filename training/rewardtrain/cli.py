@@ -1,7 +1,10 @@
 """The `rewardtrain` command. What is slow to import waits until it is needed, so --help and errors are quick."""
 
 import argparse
+import atexit
 import json
+import os
+import sys
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -60,6 +63,18 @@ def _train(kind: TrainedKind, flags: dict[str, Any]) -> None:
     from rewardtrain.run import train
 
     train(kind, settings)
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        _exit_without_shutdown()
+
+
+def _exit_without_shutdown() -> None:
+    """gloo's threads can outlive their group, and abort the process if they free a tensor as Python shuts down.
+
+    torchrun would then stop the process that is still saving. A barrier only makes that rarer.
+    """
+    atexit._run_exitfuncs()  # Trackers send their last figures there.
+    sys.stdout.flush()
+    os._exit(0)
 
 
 def _evaluate(flags: dict[str, Any]) -> None:

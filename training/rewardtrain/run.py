@@ -63,6 +63,7 @@ def train(kind: TrainedKind, settings: Settings) -> None:
         if is_main:
             workplace.tidy()
         raise
+    trainer.accelerator.end_training()
     if is_main:
         with workplace.publishing() as folder:
             trainee.save(folder)
