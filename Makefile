@@ -8,8 +8,9 @@ APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get
 serve: .venv/installed
 	$(BIN)/rewardserve serve $(MODEL)
 
+# The tests start many processes, so bytecode is cached even where the environment says not to.
 test: lint programs
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # The tests run the sandbox, the dashboard's queries, the page and the manual's commands for real.
 programs:
@@ -37,7 +38,9 @@ demo-heads: .venv/installed
 		mv runs/demo/$$kind/* service/rewardserve/demo/$$kind/ || exit 1; \
 	done
 
+# pip would compile on one core. Some packages ship files for other versions of Python, which do not compile.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 	touch $@

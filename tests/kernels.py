@@ -2,6 +2,7 @@
 
 import os
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from types import SimpleNamespace
 from unittest import mock
 
@@ -46,11 +47,24 @@ def import_kernels():
         return TensorHandle(product.astype(np.float32) + start.data, tl.float32)
 
     InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl = dot, rounding_cast
-    # The interpreter works out whether each sum overflows, and then drops the answer, since it is not debugging.
-    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+    _spare_the_interpreter(interpreter)
     # float32's small tiles would take four times as long here. The test of attention alone uses them.
     forward.choose_tiling = lambda *shape: attention.choose_tiling(*shape[:3], 2, shape[4])
     kernels.functional = SimpleNamespace(linear=lambda x, weight: (x.double() @ weight.double().T).to(x.dtype))
+
+
+def _spare_the_interpreter(interpreter):
+    """Over a third of its time goes to work that has no effect."""
+    # It finds out whether each sum overflows, and then drops the answer, since it is not debugging.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+    # It patches the language again whenever one kernel function calls another.
+    patch_once = cache(interpreter._patch_lang)
+
+    def call(self, *arguments, **options):
+        patch_once(self.fn)
+        return self.rewrite()(*arguments, **options)
+
+    interpreter.InterpretedFunction.__call__ = call
 
 
 def rerun(forward):
