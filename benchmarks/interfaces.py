@@ -18,7 +18,7 @@ from rewardserve.commands.score import score_file
 from rewardtrain.data import read_rows
 from rewardtrain.data.rows import Row
 from rewardtrain.evaluation import evaluate
-from rewardtrain.settings import DataSettings
+from rewardtrain.settings import DataSettings, EvalSettings
 
 _REWARDS = """
 rewards.bt = {{ path = "{bt}", default = true }}
@@ -69,7 +69,7 @@ def ways(url: str, client: Client, rows: list[Row], scratch: Path) -> dict[str, 
             its_hub.ProcessRewardModel(url, model="prm").score(item["prompt"], item["completions"]) for item in items
         ],
         "score": lambda: score_file(file, scored, {}, client, {}),
-        "eval": lambda: evaluate(rows, client, {}, perturbed_pairs=2),
+        "eval": lambda: evaluate(rows, client, {}, EvalSettings(data="", perturbed_pairs=2)),
     }
 
 

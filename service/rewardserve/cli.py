@@ -42,7 +42,7 @@ def main() -> None:
         "score", help="score a file's rows", usage="%(prog)s FILE (--model MODEL | --url URL) [--output FILE] [options]"
     )
     scoring.set_defaults(run=_score)
-    scoring.add_argument("file", type=Path, metavar="FILE", help="rows of prompt, and completion or completions")
+    scoring.add_argument("file", type=Path, metavar="FILE", help="rows of prompts and completions, pairs, or messages")
     scoring.add_argument("--output", type=Path, help="a JSON Lines file, to write or to continue; default: stdout")
     add_flags(scoring, "the file", FileOptions)
     add_reward_flags(scoring)

@@ -32,13 +32,17 @@ def _assignments(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     if any(entry.count("=") != 1 for entry in value.split(",")):
-        raise ValueError("should be OURS=YOURS, with commas between several")
+        raise ValueError("should be as in OURS=YOURS or NAME=WEIGHT, with commas between several")
     return dict(entry.split("=") for entry in value.split(","))
 
 
+# A flag gives a table as one string.
+Assigned = BeforeValidator(_assignments)
+
+
 class FileOptions(Strict):
-    columns: Annotated[dict[str, str], BeforeValidator(_assignments)] = Field(default_factory=dict)
-    """Which of your columns stands for each of ours, as prompt=question."""
+    columns: Annotated[dict[str, str], Assigned] = Field(default_factory=dict)
+    """Which of your columns stands for each of ours, as prompt=question. With system=, yours is not read."""
 
 
 class ScoreOptions(Strict):

@@ -145,6 +145,8 @@ class ModelInfo(TypedDict):
     step_marker: NotRequired[str]
     step_separator: NotRequired[str]
     objectives: NotRequired[list[str]]
+    objective_weights: NotRequired[list[float]]
+    held_out: NotRequired[float]
     moments: NotRequired[tuple[float, float]]
     regression: NotRequired[bool]
     path: NotRequired[Literal["packed", "padded", "single"]]

@@ -14,7 +14,7 @@ import pytest
 from pytest import approx
 
 from rewardserve import cli
-from tests.plain import Plain
+from tests.plain import Plain, chat
 from tests.servers import serving
 
 
@@ -145,3 +145,41 @@ def test_rows_of_another_fingerprint_are_kept_only_if_their_scores_hold(tmp_path
     else:
         assert not status and read_rows(output)[:3] == done
         assert [row["score"] for row in read_rows(output)] == approx([plain.score(**row) for row in rows], abs=1e-4)
+
+
+def test_conversations_pairs_and_the_columns_that_change_a_prompt(tmp_path, server, plain, score_command):
+    earlier, system = chat("Hello", "Hi"), [{"role": "system", "content": "Be brief."}]
+    asked = [*earlier, {"role": "user", "content": "?"}]
+    shapes = [
+        {"messages": chat(asked, "4")},
+        {"conversations": [{"from": "human", "value": "?"}, {"from": "gpt", "value": "4"}], "history": earlier},
+        {"messages": asked, "completion": "4"},
+        {"instruction": "?", "history": [["Hello", "Hi"]], "chosen": "4", "rejected": "5"},
+        {"chosen": chat(asked, "4"), "rejected": chat(asked, "5")},
+        {"prompt": asked, "system": "Be brief.", "completion": "4"},
+        {"prompt": None, "chosen": "It is 4", "rejected": "It is 5"},
+        {"messages": asked},
+    ]
+    arguments = write_rows(tmp_path / "rows.jsonl", shapes), "--url", server.url, "--model", "bt"
+    rows = list(map(json.loads, score_command(*arguments)[1].splitlines()))
+    four, five = (plain.score(asked, each) for each in "45")
+    assert [row["score"] for row in rows[:3]] == approx([four] * 3, abs=1e-4)
+    assert rows[3]["scores"] + rows[4]["scores"] == approx([four, five] * 2, abs=1e-4)
+    assert rows[5]["score"] == approx(plain.score(system + asked, "4"), abs=1e-4)
+    assert [row["error"] for row in rows[6:]] == [
+        "its prompt is empty",
+        "its messages do not end with the assistant's reply",
+    ]
+    without = json.loads(score_command(*arguments, "--columns", "system=")[1].splitlines()[5])
+    assert without["score"] == approx(four, abs=1e-4) and without["system"] == "Be brief."
+
+
+def test_a_parquet_row_is_scored_as_it_was_meant_and_written_as_it_is_stored(tmp_path, server, score_command):
+    calls = [[{"function": {"name": "f", "arguments": arguments}}] for arguments in ({"a": 1}, {"b": 2})]
+    rows = [{"prompt": "?", "completion": [{"role": "assistant", "tool_calls": each}]} for each in calls]
+    pyarrow.parquet.write_table(table := pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    scored = list(
+        map(json.loads, score_command(tmp_path / "rows.parquet", "--url", server.url, "--model", "bt")[1].splitlines())
+    )
+    assert [row["score"] for row in scored] == approx(server.scores(model="bt", items=rows), abs=1e-4)
+    assert [row["completion"] for row in scored] == table["completion"].to_pylist()

@@ -243,6 +243,24 @@ def test_a_value_head_is_served_raw(tmp_path):
     assert served(tmp_path, kind="value")["details"][0]["tokens"]["values"] == approx(expected, abs=1e-4)
 
 
+@pytest.mark.parametrize("adapted", [False, True], ids=["whole", "lora"])
+def test_a_value_head_in_a_file_of_its_own(tmp_path, adapted):
+    folder = Path(tiny.save(tmp_path / "base", head="causal"))
+    model, plain = AutoModelForCausalLM.from_pretrained(folder), Plain(folder)
+    if adapted:
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)).eval()
+        model.save_pretrained(folder := tmp_path / "adapter")
+    ids = torch.tensor([plain.encode(plain.chat_text(QUESTION, ANSWER))])
+    last, fingerprints = model(ids, output_hidden_states=True).hidden_states[-1][0, -1], set()
+    for bias in (0.0, 1.0):
+        head = {"v_head.summary.weight": torch.linspace(-1, 1, 32)[None], "v_head.summary.bias": torch.tensor([bias])}
+        save_file(head, folder / "value_head.safetensors")
+        reply = served(folder)
+        assert reply["scores"] == approx([(head["v_head.summary.weight"] @ last).item() + bias], abs=1e-4)
+        fingerprints.add(reply["fingerprint"])
+    assert len(fingerprints) == 2
+
+
 def test_a_stated_recipe(tmp_path):
     made = Made(tmp_path, "ProcessRewardModel", {"head.weight": (3, 32), "head.bias": 3})
     recipe = {"kind": "prm", "head": ["head"], "classes": ["wrong", "neutral", "correct"], "rendering": "plain"}

@@ -9,7 +9,7 @@ import pytest
 
 from rewardserve.data.sample import as_turns
 from rewardserve.errors import SetupError
-from rewardtrain.data import is_held_out, read_rows
+from rewardtrain.data import read_rows
 from rewardtrain.settings import DataSettings, Settings
 from tests.plain import chat
 from tests.training.test_training import write
@@ -154,7 +154,7 @@ def test_the_split_keeps_a_question_on_one_side(tmp_path):
     rows = read(
         write(tmp_path / "rows", [{"prompt": p, "completion": "a", "label": True} for two in prompts for p in two])
     )
-    sides = [is_held_out(row, 0.25) for row in rows]
+    sides = [row.place < 0.25 for row in rows]
     assert sides[::2] == sides[1::2] and 35 < sum(sides[::2]) < 65
 
 

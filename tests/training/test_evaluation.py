@@ -3,8 +3,9 @@
 import itertools
 import json
 import math
+import random
 import sys
-from statistics import fmean
+from statistics import fmean, stdev
 
 import numpy as np
 import pytest
@@ -15,10 +16,11 @@ from pytest import approx
 from rewardtrain import cli
 from rewardtrain.data.rows import Row
 from rewardtrain.evaluation import measures
+from rewardtrain.evaluation.perturb import PERTURBATIONS
 from rewardtrain.evaluation.winrate import length_controlled
 from tests.plain import Plain
 from tests.servers import serving
-from tests.training.test_training import write
+from tests.training.test_training import ROWS, train, write
 
 OWN = """
 def number(completion): return float(completion.split()[0]) - 9 * ("**" in completion)
@@ -37,6 +39,7 @@ def readable(tmp_path_factory):
 @pytest.fixture
 def run(monkeypatch, capsys):
     def run(*arguments):
+        capsys.readouterr()
         monkeypatch.setattr(sys, "argv", ["rewardtrain", *map(str, arguments)])
         cli.main()
         return capsys.readouterr().out
@@ -70,7 +73,14 @@ def test_pairs_ties_length_and_flips(report, run, readable, tmp_path):
     }
     assert [each["accuracy"] for each in found["subsets"].values()] == [1, 0] and "line 5" in found["first_error"]
     assert (found["length"]["longer_wins_accuracy"], found["length"]["prefers_longer"]) == (0.5, 0.25)
-    assert found["flips"] == {"pairs": 3, "typos": 0, "formatting": approx(1 / 3)} and (tmp_path / "plots.png").exists()
+    assert found["flips"] == {
+        "pairs": 3,
+        "typos": 0,
+        "pairs_with_typos": 1,
+        "formatting": 1,
+        "pairs_with_formatting": 1,
+    }
+    assert (tmp_path / "plots.png").exists()
     assert "0.150 to 0.850" in run("eval", "--url", readable.url, "--data", tmp_path / "rows.jsonl")
 
 
@@ -173,3 +183,77 @@ def test_a_win_rate_that_length_explains_comes_back_to_one_half():
     longer = generator.normal(100, 100, 4000)
     outcomes = (generator.random(4000) < 1 / (1 + np.exp(-3 * np.tanh(longer / 100)))).astype(float)
     assert outcomes.mean() > 0.7 and length_controlled(outcomes, longer) == approx(0.5, abs=0.03)
+
+
+def test_rows_with_one_answer_are_compared_and_equal_ratings_are_counted(report):
+    rated = [
+        row | {"chosen_rating": 3, "rejected_rating": n}
+        for row, n in zip(pairs(*["10"] * 4), [3, 3, 3, 1], strict=True)
+    ]
+    found = report(rated)
+    assert (found["rows"], found["pairs_rated_equal"], found["rows_in_no_pair"], found["pairs"]["pairs"]) == (
+        4,
+        3,
+        3,
+        1,
+    )
+    with pytest.raises(SystemExit, match="but for 3 pairs that are rated equal"):
+        report(rated[:3])
+    graded = [("q", "2", True), ("r", "1", True), ("q", "1", False), ("q", "3", False), ("q", "?", False)]
+    found = report([{"prompt": prompt, "completion": said, "label": label} for prompt, said, label in graded])
+    assert (found["rows"], found["rows_in_no_pair"], found["pairs"]["accuracy"]) == (5, 1, 0.5)
+    assert found["first_error"].startswith("line 5")
+
+
+def test_judgebench_by_its_categories(report):
+    sources = [("mmlu-pro-law", "A>B"), ("mmlu-pro-math", "B>A"), ("livecodebench", "A>B")]
+    rows = [{"question": x, "source": x, "response_A": "2", "response_B": "1", "label": label} for x, label in sources]
+    assert {name: each["accuracy"] for name, each in report(rows)["subsets"].items()} == {
+        "livecodebench": 1,
+        "mmlu-pro": 0.5,
+    }
+
+
+@pytest.mark.parametrize("text", ["你好。我很好", "Привет всем", "नमस्ते दुनिया", "안녕 친구", "مرحبا بكم", "Hello there"])
+def test_any_script_gets_typos(text):
+    changed = {name: perturb(text, random.Random(0)) for name, perturb in PERTURBATIONS.items()}
+    assert changed["typos"] != text and sorted(changed["typos"]) == sorted(text)
+    assert "**" in changed["formatting"] and changed["formatting"].replace("**", "").replace("\n", "") == text
+
+
+def test_several_models_are_each_reported_and_compared(report, run, server, tmp_path, capsys):
+    rows = pairs(*[(f"{n} four", "dog " * n) for n in range(12)])
+    alone = [report(rows, "--model", name, url=server.url) for name in ("bt", "orm")]
+    both = report(rows, "--model", "bt", "--model", "orm", "--plots", tmp_path / "both.png", url=server.url)
+    against = both[1].pop("against_the_first")
+    assert [each["pairs"] for each in both] == [each["pairs"] for each in alone] and both[1]["model"] == "orm"
+    assert against["lead"] == approx(alone[1]["pairs"]["accuracy"] - alone[0]["pairs"]["accuracy"])
+    for flag, command in (("--data", ["eval"]), ("--model", ["winrate", "a", "b"])):
+        with pytest.raises(SystemExit):
+            run(*command, flag, "a", flag, "b")
+        assert f"give {flag} only once" in capsys.readouterr().err
+
+
+def test_the_interval_of_a_lead_by_hand():
+    def scored(wins):
+        rows = (Row(line=n, prompt=str(n), completions=["a", "b"], pairs=[(0, 1)]) for n in range(4))
+        return [measures.ScoredRow(row, [win, 0.5], [], []) for row, win in zip(rows, wins, strict=True)]
+
+    found, reach = measures.lead(scored([1, 1, 1, 0]), scored([0, 0, 1, 0])), 1.96 * stdev([1, 1, 0, 0]) / 2
+    assert (found["lead"], found["interval"]) == (0.5, approx((0.5 - reach, 0.5 + reach), abs=1e-3))
+
+
+def test_prompts_that_a_model_has_seen_are_not_taken_for_held_out(report, tmp_path, folders):
+    options = {"epochs": 1, "freeze_backbone": True}
+    paths = {"all": train(tmp_path, "bt", folders["base"], output=tmp_path / "all", **options)}
+    paths["most"] = train(tmp_path, "bt", folders["base"], validation=0.3, **options)
+    paths["more"] = train(tmp_path, "bt", paths["all"], validation=0.3, output=tmp_path / "more", **options)
+    with serving(paths) as server:
+        assert 0 < report(ROWS["bt"], "--model", "most", "--held-out", 0.3, url=server.url)["rows"] < 16
+        for name, share, words in (
+            ("all", 0.3, "of 0, so"),
+            ("most", 0.5, "use --held-out 0.3"),
+            ("more", 0.3, "of 0, so"),
+        ):
+            with pytest.raises(SystemExit, match=f"model card of {name} .*{words}"):
+                report(ROWS["bt"], "--model", name, "--held-out", share, url=server.url)

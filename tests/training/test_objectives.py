@@ -5,7 +5,6 @@ import math
 import os
 import subprocess
 import sys
-from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -16,13 +15,13 @@ from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
 from rewardserve.errors import SetupError
+from rewardserve.processes.serve import load_here
 from rewardtrain import losses
 from rewardtrain.loop import RewardTrainer
 from rewardtrain.objective import Objective
-from rewardtrain.workplace import Workplace
 from tests import tiny
 from tests.plain import Plain
-from tests.servers import free_port, serving
+from tests.servers import configure, free_port, serving
 from tests.training.test_training import ROWS, train, write
 
 UNEVEN = {
@@ -39,10 +38,9 @@ def softplus(x):
     return math.log(1 + math.exp(x))
 
 
-def beats(*pairs, size=3):
-    table = torch.zeros(size, size, dtype=torch.bool)
-    table[tuple(zip(*pairs, strict=True))] = True
-    return table
+def pairs(*sides, margin=0.0):
+    better, worse = torch.tensor(sides).T
+    return losses.Pairs(better, worse, torch.full([len(sides)], 1 / len(sides)), torch.full([len(sides)], margin))
 
 
 def weights(path):
@@ -54,14 +52,15 @@ def history(path):
 
 
 def test_ranking_losses_by_hand():
-    rewards, none, order = torch.tensor([4.0, 2.0, 1.0]).log(), torch.zeros(3, 3), beats((0, 1), (0, 2), (1, 2))
-    assert losses.all_pairs(rewards, order, none).item() == approx(-math.log(4 / 6 * 4 / 5 * 2 / 3) / 3)
-    assert losses.plackett_luce(rewards, order, none).item() == approx(-math.log(4 / 7 * 2 / 3))
-    assert losses.plackett_luce(rewards, beats((0, 2), (1, 2)), none).item() == approx(-math.log(4 / 5 * 2 / 3))
+    rewards, order = torch.tensor([4.0, 2.0, 1.0]).log(), pairs((0, 1), (0, 2), (1, 2))
+    assert losses.all_pairs(rewards, order).item() == approx(-math.log(4 / 6 * 4 / 5 * 2 / 3) / 3)
+    assert losses.plackett_luce(rewards, order).item() == approx(-math.log(4 / 7 * 2 / 3))
+    assert losses.plackett_luce(rewards, pairs((0, 2), (1, 2))).item() == approx(-math.log(4 / 5 * 2 / 3))
     for loss in (losses.all_pairs, losses.plackett_luce):
-        pair = torch.tensor([2.0, 0.5]), beats((0, 1), size=2), torch.full((2, 2), 0.25)
-        assert loss(*pair).item() == approx(softplus(-1.25))
-    assert losses.centring(torch.tensor([1.0, -3.0])).item() == 5
+        assert loss(torch.tensor([2.0, 0.5]), pairs((0, 1), margin=0.25)).item() == approx(softplus(-1.25))
+        far_off = torch.tensor([-500.0, 500.0], requires_grad=True)
+        loss(far_off, pairs((0, 1))).backward()
+        assert far_off.grad.tolist() == [-1, 1]
 
 
 def test_token_and_step_losses_by_hand():
@@ -123,7 +122,7 @@ def test_passes_of_any_size_and_checkpointing_give_one_batchs_gradient(tmp_path,
 def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, folders, monkeypatch, options):
     options = options | {"rows": UNEVEN["orm"], "epochs": 3, "batch_size": 4, "save_steps": 2, "pass_tokens": 40}
     unbroken = Path(train(tmp_path, "orm", folders["base"], output=tmp_path / "unbroken", **options))
-    compute, steps = RewardTrainer.compute_loss, set()
+    compute, steps = RewardTrainer.training_step, set()
 
     def interrupt(trainer, *arguments, **keywords):
         if trainer.state.global_step == 5 and not steps:
@@ -132,7 +131,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, folders, monke
         steps.update([trainer.state.global_step] if steps else [])
         return compute(trainer, *arguments, **keywords)
 
-    monkeypatch.setattr(RewardTrainer, "compute_loss", interrupt)
+    monkeypatch.setattr(RewardTrainer, "training_step", interrupt)
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path, "orm", folders["base"], **options)
     (tmp_path / "orm.unfinished/checkpoint-6").mkdir()  # One that was never finished.
@@ -144,31 +143,26 @@ def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, folders, monke
     assert steps == {4, 5, 6, 7, 8} and not (tmp_path / "orm.unfinished").exists()
 
 
-@pytest.mark.parametrize("has_rich_chats", [False, True])
-def test_a_run_of_the_first_release_goes_on_where_only_its_rendering_may_differ(tmp_path, has_rich_chats):
-    workplace = Workplace(tmp_path / "run")
-    (workplace.folder / "checkpoint-2").mkdir(parents=True)
-    workplace.mark_whole(2)
-    (workplace.folder / "run.json").write_text('{"kind": "bt", "content of the data": "old"}')
-    workplace.claim({"kind": "bt", "content of the data": "old"}, lambda: has_rich_chats)
-    with nullcontext() if has_rich_chats else pytest.raises(SetupError, match="another content of the data"):
-        workplace.claim({"kind": "bt", "content of the data": "new"}, lambda: has_rich_chats)
-    with pytest.raises(SetupError, match="another kind"):
-        workplace.claim({"kind": "orm", "content of the data": "new"}, lambda: has_rich_chats)
-
-
 @pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp"])
 def test_two_processes_learn_what_one_does(tmp_path, folders, sharded):
-    options = {"epochs": 2, "batch_size": 3, "lr": 1e-3, "validation": 0.3, "save_steps": 2}
+    options = {"epochs": 2, "batch_size": 5, "lr": 1e-3, "validation": 0.3, "save_steps": 2}
     one = train(tmp_path, "prm", folders["base"], UNEVEN["prm"], **options)
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
-    command += ["--master-port", str(free_port()), "-m", "tests.training.fsdp_on_cpu" if sharded else "rewardtrain"]
-    command += ["prm", "--cpu", *["--fsdp"] * sharded, "--model", folders["base"]]
+    command += ["--master-port", str(free_port()), "-m", "tests.training.as_on_gpus"]
+    command += [
+        "prm",
+        "--cpu",
+        *["--fsdp", "--gradient-checkpointing", "--pass-tokens=1"] * sharded,
+        "--model",
+        folders["base"],
+    ]
     command += ["--data", tmp_path / "prm.jsonl", "--output", (two := tmp_path / "two")]
     command += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    on_loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(command, capture_output=True, text=True, env=on_loopback, timeout=200)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("exit handlers ran") == 2 * sharded
+    assert done.stdout.count("exit handlers ran") == done.stderr.count("on the compiled varlen path") == 2
+    assert ("ran out of memory" in done.stderr) != sharded
     torch.testing.assert_close(weights(two), weights(one), atol=1e-4, rtol=0)
     assert history(two)[-2]["eval_loss"] == approx(history(one)[-2]["eval_loss"], abs=1e-4)
 
@@ -215,3 +209,92 @@ def test_flipped_labels_teach_the_opposite_and_bf16_learns(tmp_path, folders, mo
 def test_a_setting_of_another_kind_is_refused(tmp_path, folders):
     with pytest.raises(SetupError, match="--margin is for a bt"):
         train(tmp_path, "orm", folders["base"], margin=1)
+
+
+def plain_scores(folder, rows):
+    return [[Plain(folder).score(row["prompt"], each) for each in row["completions"]] for row in rows]
+
+
+def test_a_tie_is_half_a_win_for_each_side(tmp_path, folders):
+    rows = [{"prompt": "?", "completions": list("abc"), "ratings": [2, 2, 1]}]
+    rows.append({"prompt": "!", "completions": list("ab"), "ratings": [3, 3]})
+    (a, b, c), (d, e) = plain_scores(folders["bt"], rows)
+    decided = softplus(c - a + 1) + softplus(c - b + 1)
+    tied = [(softplus(x - y) + softplus(y - x)) / 2 for x, y in ((a, b), (d, e))]
+    for ties, loss in ((False, decided / 2), (True, ((decided + tied[0]) / 3 + tied[1]) / 2)):
+        path = train(tmp_path, "bt", folders["bt"], rows, epochs=1, ties=ties, margin=1, output=tmp_path / str(ties))
+        assert history(path)[0]["loss"] == approx(loss, abs=1e-4)
+        assert history(path)[0]["accuracy"] == ((a > c) + (b > c)) / 2
+
+
+def test_length_control_leaves_what_length_explains_unlearnt(tmp_path, folders):
+    # The longer answer wins three times in four, and whichever says "four" always does.
+    short, long = "a", "a dog is a dog"
+    sides = [(long, short)] * 3 + [(short, long), ("four", "five")]
+    rows = [{"prompt": "?", "chosen": good, "rejected": bad} for good, bad in sides]
+    options = {"freeze_backbone": True, "epochs": 150, "lr": 0.02}
+    paths = {
+        name: train(
+            tmp_path, "bt", folders["base"], rows, length_control=name == "on", output=tmp_path / name, **options
+        )
+        for name in ("off", "on")
+    }
+    assert history(paths["on"])[0]["loss"] < (3 * math.log(4 / 3) + math.log(4) + math.log(2)) / 5 + 1e-3
+    with serving(paths) as server:
+        for name, for_length in (("off", math.log(3)), ("on", 0)):
+            a, b, four, five = server.scores(model=name, prompt="?", completions=[long, short, "four", "five"])
+            assert a - b == approx(for_length, abs=0.1) and four > five + 2
+
+
+RATED = [
+    {"prompt": "?", "response": "four", "Helpfulness": 4, "verbosity": 1},
+    {"prompt": "!", "response": "dog", "Helpfulness": 2, "verbosity": None},
+    {"prompt": "?", "response": "five", "Helpfulness": 1, "verbosity": 3},
+]
+
+
+@pytest.mark.parametrize("frozen", [False, True], ids=["whole", "frozen"])
+def test_objectives_are_learnt_served_and_weighed_again(tmp_path, folders, frozen):
+    options = {"objectives": "helpfulness=1,verbosity=-0.5", "freeze_backbone": frozen}
+    path = train(
+        tmp_path, "bt", folders["base"], RATED, epochs=200 if frozen else 60, lr=0.05 if frozen else 0.01, **options
+    )
+    with serving({"own": path, "again": {"path": path, "objectives": {"verbosity": 2}}}) as server:
+        own, again = (server.ask(model=name, prompt="?", completions=["four", "five"]) for name in ("own", "again"))
+        assert [server.models()[name]["objective_weights"] for name in ("own", "again")] == [[1, -0.5], [0, 2]]
+    four, five = (detail["objectives"] for detail in own["details"])
+    assert four == approx({"helpfulness": 4, "verbosity": 1}, abs=0.3)
+    assert five == approx({"helpfulness": 1, "verbosity": 3}, abs=0.3)
+    assert own["scores"] == approx([each["helpfulness"] - each["verbosity"] / 2 for each in (four, five)], abs=1e-5)
+    assert again["scores"] == approx([2 * four["verbosity"], 2 * five["verbosity"]], abs=1e-4)
+    if frozen:  # Its head starts at zero.
+        assert history(path)[0]["loss"] < ((16 + 1 + 1 + 9) / 4 + 4) / 2
+        with pytest.raises(SetupError, match="has no 'length'; it has helpfulness, verbosity"):
+            load_here(configure({"a": {"path": path, "objectives": {"length": 1}}}))
+        return
+    plain = Plain(path)
+    said = [plain.logits(plain.encode(plain.chat_text(row["prompt"], row["response"]))).flatten() for row in RATED]
+    assert list(four.values()) == approx(said[0].tolist(), abs=1e-4)
+    # It goes on with its head. UltraFeedback has the ratings inside its completions.
+    rated = [("four", "1", "5"), ("five", "2", "N/A")]
+    answers = [
+        {"response": x, "annotations": {"helpfulness": {"Rating": h}, "verbosity": {"Rating": v}}} for x, h, v in rated
+    ]
+    rows = [{"instruction": "?", "completions": answers}]
+    first = history(train(tmp_path, "bt", path, rows, epochs=1, output=tmp_path / "more", **options))[0]
+    errors = torch.stack([said[0][0] - 1, said[0][1] - 5, said[2][0] - 2])
+    assert first["loss"] == approx(errors.square().mean().item(), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"objectives": "helpfulnes=1"}, "line 1, 2, 3: it lacks the column 'helpfulnes'"),
+        ({"objectives": "response=1"}, "response: should be a number"),
+        ({"objectives": "verbosity=1", "margin": 1}, "--margin is for preferences"),
+        ({"ties": True, "loss": "plackett-luce"}, "are for --loss pairs"),
+    ],
+)
+def test_options_that_do_not_fit_are_refused(tmp_path, folders, options, words):
+    with pytest.raises(SetupError, match=words):
+        train(tmp_path, "bt", folders["base"], RATED, **options)

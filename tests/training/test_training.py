@@ -5,6 +5,7 @@ import logging
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -161,7 +162,8 @@ def test_each_judged_step_gets_exactly_one_label(tmp_path, folders):
     spec = make_spec(base, "prm", step_marker="<extra_0>", classes=("wrong", "neutral", "correct"))
     settings = Settings(model="", data=str(data), output="")
     maker = ExampleMaker(Renderer(base.tokenizer, spec, 512), settings, three_valued=True)
-    [example], _ = maker.make(read_rows(str(data), settings), "")
+    [row] = read_rows(str(data), settings)
+    example = maker.build(row, maker.render(row, Counter()))
     markers = [place for place, token in enumerate(example.items[0].ids) if token == 4]
     assert example.items[0].positions.tolist() == [markers[0], *markers[2:]] and example.targets.tolist() == [
         [0, 0, 1],
@@ -177,7 +179,10 @@ def test_rows_that_teach_nothing_are_dropped_and_counted(tmp_path, folders, capl
     ]
     with caplog.at_level(logging.INFO, "rewardtrain"):
         train(tmp_path, "bt", folders["base"], ROWS["bt"] + useless, epochs=1)
-    assert "16 of 18 rows; dropped 2 completions over 512 tokens; dropped 1 rows whose chosen and" in caplog.text
+    assert (
+        "16 of 18 rows, as 16 pairs; dropped 2 completions over 512 tokens; dropped 1 rows whose chosen and"
+        in caplog.text
+    )
     with pytest.raises(SetupError, match="no row to train on: 0 of 1 rows; dropped 1 rows with no label"):
         train(tmp_path, "prm", folders["base"], [{"prompt": "?", "completions": ["a"], "labels": [None]}])
 

@@ -7,14 +7,16 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from rewardserve.model.formats.native import CARD_FILE
 from rewardtrain.settings import Settings
+from rewardtrain.start import Start
 
 _CURVES = [("loss",), ("accuracy",), ("margin",), ("chosen", "rejected")]
 _KINDS = {"bt": "A Bradley-Terry reward model", "orm": "An outcome reward model", "prm": "A process reward model"}
 
 
 def write_card(
-    folder: Path, kind: str, settings: Settings, facts: dict[str, str], history: list[dict[str, Any]]
+    folder: Path, start: Start, settings: Settings, facts: dict[str, str], history: list[dict[str, Any]]
 ) -> None:
     (folder / "log.json").write_text(json.dumps(history, indent=1), "utf-8")
     _plot(history, folder / "curves.png")
@@ -27,16 +29,18 @@ def write_card(
     sources = {name: _public(getattr(settings, name)) for name in ("model", "data", "validation_data")}
     chosen = settings.model_dump(mode="json", exclude={"output"}) | sources
     stated = "\n".join(f"{name} = {json.dumps(value)}" for name, value in chosen.items() if value not in (None, {}, []))
+    if start.held_out is not None:  # The service reads this line and the validation share, for `eval --held-out`.
+        stated += f"\nheld_out_before = {start.held_out}"
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", stated))])
     lines = [
         "---\nlibrary_name: transformers\ntags: [reward-model, rewardtrain]\n---\n",
-        f"# {_KINDS[kind]}\n\nServe it with `rewardserve serve FOLDER`.\n",
+        f"# {_KINDS[start.spec.kind]}\n\nServe it with `rewardserve serve FOLDER`.\n",
         *(f"- {name} {account}." for name, account in facts.items()),
         "\n| | Last training steps | Held-out prompts |\n|---|---|---|",
         *results,
         f"\n![Training curves](curves.png)\n\n## Data and settings\n\n{fence}\n{stated}\n{fence}\n",
     ]
-    (folder / "README.md").write_text("\n".join(lines), "utf-8")
+    (folder / CARD_FILE).write_text("\n".join(lines), "utf-8")
 
 
 def _public(source: str | None) -> str | None:

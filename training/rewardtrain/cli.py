@@ -42,7 +42,7 @@ def main() -> None:
     where = "(--model MODEL | --url URL)"
     evaluation = add("eval", "measure a reward against labelled data", f"{where} --data FILE_OR_HUB_ID", _evaluate)
     add_flags(evaluation, "data and output", EvalSettings)
-    add_reward_flags(evaluation)
+    add_reward_flags(evaluation, several=True)
 
     comparison = add("winrate", "compare two systems' answers", f"FIRST SECOND {where}", _winrate)
     comparison.add_argument("files", nargs=2, type=Path, metavar="FILE", help="rows of prompt and completion")
@@ -62,7 +62,7 @@ def _train(kind: TrainedKind, flags: dict[str, Any]) -> None:
     settings = validated(Settings, (read_toml(recipe) if recipe else {}) | flags, "settings")
     from rewardtrain.run import train
 
-    train(kind, settings)
+    _kept = train(kind, settings)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         _exit_without_shutdown()
 
@@ -80,15 +80,26 @@ def _exit_without_shutdown() -> None:
 def _evaluate(flags: dict[str, Any]) -> None:
     own = {field.alias or name for name, field in EvalSettings.model_fields.items()}
     settings = validated(EvalSettings, {name: flags[name] for name in own & flags.keys()}, "settings")
-    from rewardtrain.data import is_held_out, read_rows
-    from rewardtrain.evaluation import evaluate, show
+    from rewardtrain.data import read_rows
+    from rewardtrain.data.groups import grouped
+    from rewardtrain.evaluation import compare, evaluate, show
 
-    rows = [row for row in read_rows(settings.data, settings) if is_held_out(row, settings.held_out or 1)]
-    with connect(flags) as (client, options):
-        report = evaluate(rows, client, options, settings.perturbed_pairs)
-    print(json.dumps(report, indent=2) if settings.json_output else show.as_text(report))
+    rows = grouped(
+        [row for row in read_rows(settings.data, settings) if not settings.held_out or row.place < settings.held_out]
+    )
+    if not rows:
+        raise SetupError(f"--held-out {settings.held_out} leaves none of the rows of {settings.data}")
+    results = []
+    for model in flags["model"] or [None]:  # In turn, so that each has all the memory.
+        with connect(flags | {"model": model}) as (client, options):
+            results.append(evaluate(rows, client, options, settings))
+    reports = compare(results)
+    if settings.json_output:
+        print(json.dumps(reports if len(reports) > 1 else reports[0], indent=2))
+    else:
+        print("\n\n".join(map(show.as_text, reports)))
     if settings.plots:
-        show.plot(report, settings.plots)
+        show.plot(reports, settings.plots)
 
 
 def _winrate(flags: dict[str, Any]) -> None:

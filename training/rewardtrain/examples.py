@@ -1,93 +1,122 @@
-"""Rows become examples: the service's own rendering, and what each position that is read should give."""
+"""A row becomes an example: the service's own rendering, and what each position that is read should give."""
 
-import random
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rewardserve.backends.tree import fold
-from rewardserve.errors import ItemError, SetupError, TooLong
+from rewardserve.data.tables import column_key
+from rewardserve.errors import ItemError, TooLong
+from rewardserve.model.arrays import Floats
 from rewardserve.model.rendered import Rendered
 from rewardserve.model.rendering.renderer import Renderer
 from rewardtrain.data.rows import Row, step_target
 from rewardtrain.settings import Settings
 
-Floats = NDArray[np.float32]
+TIE = 0.5
 
 
 @dataclass(frozen=True, eq=False)
 class Example:
     items: list[Rendered]
     targets: Floats
-    """For a bt [K, K], 1 where one completion beats another. For an orm [tokens], and for a prm [steps, classes]."""
+    """For a bt [K, K]: 1 where one completion beats another, and `TIE` both ways for equals. For an orm [tokens], and
+    for a prm [steps, classes]."""
     margins: Floats | None = None
     """For a bt, [K, K]."""
+    lengths: Floats | None = None
+    """Under length control, [K]: the logarithm of each completion's."""
+    ratings: Floats | None = None
+    """With objectives, [K, objectives]. NaN stands for no rating."""
+    number: int = 0
+    """Its place in the course."""
 
     @property
     def terms(self) -> int:
         return len(self.targets) if self.margins is None else 1
 
-    @cached_property
+    @property
+    def pairs(self) -> int:
+        return 0 if self.margins is None else round(float(self.targets.sum()))
+
+    @property
     def tokens(self) -> int:
         """The distinct ones."""
         return sum(len(run.ids) for run in fold([item.needed_ids for item in self.items])[0])
 
+    @property
+    def content(self) -> bytes:
+        """Unfinished runs store a digest of this, so it must not change."""
+        arrays = self.targets, self.margins, self.ratings, *(item.ids for item in self.items)
+        return b"".join(array.tobytes() for array in arrays if array is not None)
+
 
 @dataclass
 class ExampleMaker:
+    """Each of its builders gives an example, or else says what kind of row teaches nothing."""
+
     renderer: Renderer
     settings: Settings
     three_valued: bool
 
-    def make(self, rows: list[Row], source: str, flip: float = 0) -> tuple[list[Example], str]:
-        """The examples, and an account of what was dropped."""
-        examples, chance = [], random.Random(self.settings.seed)
-        dropped: Counter[str] = Counter()
-        build = {"bt": self._ranked, "orm": self._graded, "prm": self._stepwise}[self.renderer.spec.kind]
-        for row in rows:
-            try:
-                items = self._render(row, dropped)
-                example = build(row, items, chance.random() < flip) if items else None
-            except ItemError as error:
-                raise SetupError(f"{source} line {row.line}: {error}") from None
-            if isinstance(example, str):
-                dropped[example] += 1
-            elif example:
-                examples.append(example)
-        account = "".join(f"; dropped {count} {reason}" for reason, count in dropped.items())
-        return examples, f"{len(examples)} of {len(rows)} rows{account}"
-
-    def _render(self, row: Row, dropped: Counter[str]) -> dict[int, Rendered]:
+    def render(self, row: Row, dropped: Counter[str]) -> dict[int, Rendered]:
+        """By their index, the completions that are not too long."""
         items = {}
         for index, sample in enumerate(row.samples()[: len(row.completions)]):
             try:
                 items[index] = replace(self.renderer.render(sample), text="", offsets=None)
             except TooLong:
                 dropped[f"completions over {self.renderer.max_length} tokens"] += 1
+            except ItemError as error:
+                error.index = index
+                raise
         return items
+
+    def build(self, row: Row, items: dict[int, Rendered], flip: bool = False) -> Example | str:
+        if self.settings.objectives:
+            return self._rated(row, items)
+        builders = {"bt": self._ranked, "orm": self._graded, "prm": self._stepwise}
+        return builders[self.renderer.spec.kind](row, items, flip)
 
     def _ranked(self, row: Row, items: dict[int, Rendered], flip: bool) -> Example | str:
         if row.pairs is None and row.ratings is None and row.label is None:
             raise ItemError("it has no preference, rating or outcome to train a bt on")
-        if not (pairs := [pair for pair in row.preferences() if items.keys() >= set(pair)]):
+        if len(row.completions) == 1:
+            return "rows with their prompt's only answer, which an orm can learn from"
+        ties = set(row.ties() if self.settings.ties else [])
+        if not (pairs := [pair for pair in (*row.preferences(), *ties) if items.keys() >= set(pair)]):
             return "rows with no pair left" if len(items) < len(row.completions) else "rows with nothing but ties"
         if not (pairs := [(a, b) for a, b in pairs if not np.array_equal(items[a].ids, items[b].ids)]):
             return "rows whose chosen and rejected are the same"
         places = {index: place for place, index in enumerate(sorted({index for pair in pairs for index in pair}))}
         beats, margins = np.zeros((2, len(places), len(places)), dtype=np.float32)
         for a, b in pairs:
-            lead = (row.ratings[a] or 0) - (row.ratings[b] or 0) if row.ratings else 0
             cell = (places[b], places[a]) if flip else (places[a], places[b])
-            beats[cell] = 1
-            margins[cell] = (
-                self.settings.margin if row.margin is None else row.margin
-            ) + self.settings.rating_margin * lead
-        return Example([items[index] for index in places], beats, margins)
+            if (a, b) in ties:
+                beats[cell] = beats[cell[::-1]] = TIE
+                continue
+            lead = (row.ratings[a] or 0) - (row.ratings[b] or 0) if row.ratings else 0
+            least = self.settings.margin if row.margin is None else row.margin
+            beats[cell], margins[cell] = 1, least + self.settings.rating_margin * lead
+        lengths = None
+        if self.settings.length_control:
+            lengths = np.log1p([len(sample.written) for sample in row.samples()], dtype=np.float32)[list(places)]
+        return Example([items[index] for index in places], beats, margins, lengths)
+
+    def _rated(self, row: Row, items: dict[int, Rendered]) -> Example | str:
+        columns = [row.attributes[column_key(name)] for name in self.settings.objectives]
+        ratings = np.array(columns, dtype=np.float32).T
+        if not (kept := [index for index in items if not np.isnan(ratings[index]).all()]):
+            return "rows with no rating"
+        # The order of the totals is only for the accuracy that is logged.
+        totals = (ratings[kept] @ np.array(list(self.settings.objectives.values()))).round(6)
+        beats = (totals[:, None] > totals).astype(np.float32)
+        return Example([items[index] for index in kept], beats, np.zeros_like(beats), ratings=ratings[kept])
 
     def _graded(self, row: Row, items: dict[int, Rendered], flip: bool) -> Example | str:
+        if row.label is None and row.ratings == [None]:
+            return "rows with no label"
         if row.label is None:
             raise ItemError("it does not say which completions are correct, which an orm needs")
         targets = [np.full(len(item.positions), row.label[index] != flip, np.float32) for index, item in items.items()]

@@ -1,23 +1,26 @@
 """The one training loop, on transformers' Trainer."""
 
 import math
-from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.checkpoint.api import CheckpointException
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from rewardserve.errors import SetupError
-from rewardtrain.examples import Example
-from rewardtrain.objective import MEANS, Objective
-from rewardtrain.plan import Pass, passes_of, steps_of
+from rewardtrain.course import Course
+from rewardtrain.models import Trainee
+from rewardtrain.objective import MEANS
+from rewardtrain.passes import Passes
+from rewardtrain.plan import steps_of
 from rewardtrain.settings import Settings
 from rewardtrain.workplace import Workplace
 
-_PASS_TOKENS = {"cpu": 512, "cuda": 8192}
-_LOGS, _VALIDATIONS = 50, 5
+_LOGS, _VALIDATIONS, _VALIDATED_AT_ONCE = 50, 5, 64
+# The other processes wait while the first renders the rows.
+_PATIENCE = 4 * 3600
 
 
 def training_arguments(settings: Settings, workplace: Workplace) -> TrainingArguments:
@@ -34,6 +37,8 @@ def training_arguments(settings: Settings, workplace: Workplace) -> TrainingArgu
         save_total_limit=2,
         report_to=list(settings.report_to),
         ddp_find_unused_parameters=False,
+        ddp_broadcast_buffers=False,
+        ddp_timeout=_PATIENCE,
         fsdp=settings.fsdp or None,  # type: ignore[arg-type]
         fsdp_config={"state_dict_type": "SHARDED_STATE_DICT"} if settings.fsdp else None,
     )
@@ -48,44 +53,32 @@ class RewardTrainer(Trainer):
     """Trainer's own sampler would pad the last batch with repeats, and weigh passes alike. This one follows a plan."""
 
     def __init__(
-        self,
-        objective: Objective,
-        arguments: TrainingArguments,
-        settings: Settings,
-        workplace: Workplace,
-        examples: list[Example],
-        held_out: list[Example],
+        self, trainee: Trainee, course: Course, arguments: TrainingArguments, settings: Settings, workplace: Workplace
     ) -> None:
-        # The largest example sets the peak of memory in any case.
-        usual = max(_PASS_TOKENS[arguments.device.type], *(example.tokens for example in examples))
-        budget = math.inf if settings.freeze_backbone else settings.pass_tokens or usual
-        place = arguments.process_index, arguments.world_size
-        steps = steps_of(examples, settings.batch_size, settings.epochs, settings.seed)
-        self._passes, arguments.gradient_accumulation_steps = passes_of(steps, budget, *place)
-        self._held_out = passes_of(steps_of(held_out, 64, 1, 0), budget, *place)[0] if held_out else []
-        arguments.max_steps, arguments.warmup_steps = len(steps), int(settings.warmup * len(steps))
-        arguments.logging_steps = math.ceil(len(steps) / _LOGS)
-        self._epochs, self._filler = settings.epochs, min(examples, key=lambda example: example.tokens)
+        self._steps = steps_of(course.trained, settings.batch_size, settings.epochs, settings.seed)
+        held_out = steps_of(len(course.sizes) - course.trained, _VALIDATED_AT_ONCE * arguments.world_size, 1, 0)
+        self._held_out = [course.trained + step for step in held_out]
+        arguments.max_steps, arguments.warmup_steps = len(self._steps), int(settings.warmup * len(self._steps))
+        arguments.logging_steps = math.ceil(len(self._steps) / _LOGS)
+        self._epochs, self._workplace = settings.epochs, workplace
         self._tally = torch.zeros(len(MEANS), 2, device=arguments.device)
-        schedule = _Schedule(workplace, math.ceil(len(steps) / _VALIDATIONS) if held_out else None)
-        super().__init__(objective, arguments, callbacks=[schedule])
+        schedule = _Schedule(workplace, math.ceil(len(self._steps) / _VALIDATIONS) if held_out else None)
+        super().__init__(trainee.objective, arguments, callbacks=[schedule])
         if settings.fsdp and not self.is_fsdp_enabled:
             raise SetupError("--fsdp needs GPUs")
+        self._passes = Passes(course, trainee.pass_tokens, trainee.layers, self.accelerator, settings.fsdp)
 
     def get_train_dataloader(self) -> DataLoader[Any]:
-        inputs: Any = [{"planned": [planned.examples, planned.step_terms]} for planned in self._passes]
-        return DataLoader(inputs, collate_fn=itemgetter(0))
+        numbers: Any = range(len(self._steps))
+        return DataLoader(numbers, collate_fn=lambda batch: {"step": batch[0]})
 
-    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *_: Any, **__: Any) -> Tensor:
-        loss, tally = self._run(model, planned := Pass(*inputs["planned"]))
-        self._tally += tally
-        # Trainer takes the mean over passes and processes, and we want the mean over terms.
-        scale: float = self.args.gradient_accumulation_steps * self.args.world_size / planned.step_terms
-        return loss * scale
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], *_: Any, **__: Any) -> Tensor:
+        self._tally += (tally := self._passes.learn(model, self._steps[inputs["step"]]))
+        loss, terms = tally[MEANS.index("loss")]
+        return torch.div(loss, terms.clamp(min=1))
 
-    @torch.no_grad()
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
-        tally = sum((self._run(self.model, planned)[1] for planned in self._held_out), torch.zeros_like(self._tally))
+        tally = sum((self._passes.measure(self.model, step) for step in self._held_out), torch.zeros_like(self._tally))
         self.log(metrics := {f"eval_{name}": value for name, value in self._means(tally).items()})
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
@@ -101,15 +94,9 @@ class RewardTrainer(Trainer):
         super().log(logs, start_time)
         self.state.epoch = share
 
-    def _run(self, model: Any, planned: Pass) -> tuple[Tensor, Tensor]:
-        if planned.examples:
-            loss, tally = model(planned.examples)
-            return loss, tally
-        # The other processes wait for this one's gradients, so it must make some.
-        idle = (
-            model([self._filler])[0] * 0 if self.args.world_size > 1 else self._tally.new_zeros((), requires_grad=True)
-        )
-        return idle, torch.zeros_like(self._tally)
+    def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
+        with self._workplace.writing(RuntimeError, CheckpointException):  # As torch reports a full disk.
+            super()._save_checkpoint(*arguments, **options)
 
     def _means(self, tally: Tensor) -> dict[str, float]:
         totals = self.accelerator.reduce(tally, "sum").tolist()

@@ -1,76 +1,58 @@
 """One training run, from settings to a checkpoint."""
 
-import hashlib
 import logging
+from contextlib import nullcontext
 from typing import Any
 
 import torch
-from transformers import set_seed
+from accelerate.utils import broadcast_object_list
+from transformers import TrainingArguments, set_seed
 
 from rewardserve.engine import allocator
 from rewardserve.errors import SetupError
 from rewardserve.model.device import choose_dtype
 from rewardserve.model.rendering.renderer import Renderer
 from rewardtrain.card import write_card
-from rewardtrain.data import is_held_out, read_rows
-from rewardtrain.data.rows import Row, has_neutral
-from rewardtrain.examples import Example, ExampleMaker
+from rewardtrain.course import Course, make_course
+from rewardtrain.examples import ExampleMaker
 from rewardtrain.loop import RewardTrainer, training_arguments
-from rewardtrain.models import frozen_head, whole_model
-from rewardtrain.settings import MECHANICAL, ONLY_FOR, Settings, TrainedKind
-from rewardtrain.start import find_start
+from rewardtrain.models import Trainee, frozen_head, whole_model
+from rewardtrain.settings import MECHANICAL, ONLY_FOR, RANKING, Settings, TrainedKind
+from rewardtrain.split import read_split
+from rewardtrain.start import Start, find_start
 from rewardtrain.workplace import DATA, Workplace
 
 log = logging.getLogger(__name__)
 
 
-def train(kind: TrainedKind, settings: Settings) -> None:
+def train(kind: TrainedKind, settings: Settings) -> RewardTrainer:
+    """Under torchrun, keep the trainer until the process ends: freeing gloo's group can deadlock with its threads."""
     _check(kind, settings)
     workplace = Workplace(settings.output)
-    rows, held_out_rows = _split(settings)
-    three_valued = settings.classes == 3 or has_neutral(rows + held_out_rows)
-    start = find_start(kind, settings, three_valued)
-    longest = min(settings.max_length or start.folder.max_length, start.folder.max_length)
-    maker = ExampleMaker(Renderer(start.folder.tokenizer, start.spec, longest), settings, three_valued)
-    examples, used = maker.make(rows, settings.data, settings.flip_labels)
-    held_out, validated = maker.make(held_out_rows, settings.validation_data or settings.data)
-    if not examples:
-        raise SetupError(f"{settings.data} has no row to train on: {used}, and {len(held_out_rows)} held out")
-    log.info("training on %s", used)
-    log.info("validating on %s", validated)
-
     arguments = training_arguments(settings, workplace)
-    device, is_main = arguments.device, arguments.process_index == 0
+    is_main = arguments.process_index == 0
     if settings.bf16 is None:
-        settings = settings.model_copy(update={"bf16": choose_dtype("auto", device) == torch.bfloat16})
-    with arguments.main_process_first(local=False):
-        identity = {"kind": kind, "number of processes": arguments.world_size, DATA: _digest(examples)}
-        identity |= settings.model_dump(mode="json", exclude=MECHANICAL)
-        workplace.claim(identity, has_rich_chats=lambda: not all(row.is_plain for row in rows))
-    allocator.keep_freed_memory()
-    set_seed(settings.seed)
-    try:
-        frozen = settings.freeze_backbone
-        trainee = (
-            frozen_head(start, settings, device, examples + held_out)
-            if frozen
-            else whole_model(start, settings, device)
-        )
-        trainer = RewardTrainer(trainee.objective, arguments, settings, workplace, examples, held_out)
-        trainer.train(str(state) if (state := workplace.last_state()) else None)
-        trainee.gather()
-    except BaseException:
+        settings = settings.model_copy(update={"bf16": choose_dtype("auto", arguments.device) == torch.bfloat16})
+    with workplace.held() if is_main else nullcontext():
         if is_main:
-            workplace.tidy()
-        raise
-    trainer.accelerator.end_training()
-    if is_main:
-        with workplace.publishing() as folder:
-            trainee.save(folder)
-            write_card(
-                folder, kind, settings, {"Trained on": used, "Validated on": validated}, trainer.state.log_history
-            )
-        log.info("saved; serve it with: rewardserve serve %s", settings.output)
+            start, course = _prepare(kind, settings, workplace, arguments.world_size)
+            broadcast_object_list([course])
+        else:
+            [course] = broadcast_object_list([None])
+            start = find_start(kind, settings, course.three_valued)
+        try:
+            trainee, trainer = _fit(start, course, settings, arguments, workplace)
+        except torch.OutOfMemoryError:
+            raise SetupError(
+                "the device ran out of memory; lower --pass-tokens, or use --gradient-checkpointing, and the same "
+                "command goes on. A model whose weights are too large needs --lora-rank or --fsdp"
+            ) from None
+        if is_main:
+            with workplace.publishing() as folder:
+                trainee.save(folder)
+                write_card(folder, start, settings, course.accounts, trainer.state.log_history)
+            log.info("saved; serve it with: rewardserve serve %s", settings.output)
+    return trainer
 
 
 def _check(kind: TrainedKind, settings: Settings) -> None:
@@ -80,21 +62,51 @@ def _check(kind: TrainedKind, settings: Settings) -> None:
             raise SetupError(f"--{misplaced[0].replace('_', '-')} is for a {other}, and not for a {kind}")
     if settings.freeze_backbone and (settings.lora_rank or settings.lm_weight):
         raise SetupError("--lora-rank and --lm-weight change the backbone, so it cannot be frozen")
+    if settings.objectives and (misplaced := [name for name in (*RANKING, "flip_labels") if name in given]):
+        raise SetupError(f"--{misplaced[0].replace('_', '-')} is for preferences, and --objectives learns ratings")
+    if settings.loss == "plackett-luce" and (settings.ties or settings.length_control):
+        raise SetupError("--ties and --length-control are for --loss pairs")
 
 
-def _split(settings: Settings) -> tuple[list[Row], list[Row]]:
-    rows = read_rows(settings.data, settings)
-    if settings.validation_data:
-        held_out = read_rows(settings.validation_data, settings.model_copy(update={"split": None}))
+def _prepare(kind: TrainedKind, settings: Settings, workplace: Workplace, processes: int) -> tuple[Start, Course]:
+    """One process does this for all."""
+    with workplace.writing():
+        split = read_split(settings, workplace.rows_file, workplace.is_of_first_release())
+    three_valued = settings.classes == 3 or split.has_neutral
+    start = find_start(kind, settings, three_valued)
+    longest = min(settings.max_length or start.folder.max_length, start.folder.max_length)
+    maker = ExampleMaker(Renderer(start.folder.tokenizer, start.spec, longest), settings, three_valued)
+    with workplace.writing():
+        course = make_course(split, maker, workplace.examples_file)
+        workplace.rows_file.unlink()
+        identity = {"kind": kind, "number of processes": processes, DATA: course.digest}
+        identity |= settings.model_dump(mode="json", exclude=MECHANICAL)
+        workplace.claim(identity, split.is_read_anew)
+    log.info("training on %s", course.accounts["Trained on"])
+    log.info("validating on %s", course.accounts["Validated on"])
+    if settings.length_control:
+        log.info("twice the length multiplies an answer's odds by %.2f, which is not learnt", 2**course.length_slope)
+    return start, course
+
+
+def _fit(
+    start: Start, course: Course, settings: Settings, arguments: TrainingArguments, workplace: Workplace
+) -> tuple[Trainee, RewardTrainer]:
+    allocator.keep_freed_memory()
+    set_seed(settings.seed)
+    if settings.freeze_backbone:
+        with workplace.writing():
+            trainee = frozen_head(start, settings, course, arguments)
     else:
-        held_out = [row for row in rows if is_held_out(row, settings.validation)]
-    unseen = {row.question for row in held_out}
-    return [row for row in rows if row.question not in unseen], held_out
-
-
-def _digest(examples: list[Example]) -> str:
-    digest = hashlib.sha256()
-    for example in examples:
-        for array in (example.targets, example.margins, *(item.ids for item in example.items)):
-            digest.update(b"" if array is None else array.tobytes())
-    return digest.hexdigest()
+        trainee = whole_model(start, settings, course, arguments)
+    trainer = RewardTrainer(trainee, course, arguments, settings, workplace)
+    if arguments.process_index == 0:
+        weights = list(trainee.objective.parameters())
+        # A state has the weights as they are held, and AdamW's two moments. The checkpoint is float32.
+        state = sum(weight.nbytes * (1 + 2 * weight.requires_grad) for weight in weights)
+        states = (arguments.max_steps - 1) // settings.save_steps
+        workplace.check_room(4 * sum(map(torch.numel, weights)), state, states)
+    trainer.train(str(last) if (last := workplace.last_state()) else None)
+    trainee.gather()
+    trainer.accelerator.end_training()
+    return trainee, trainer

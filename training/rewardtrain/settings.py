@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, FiniteFloat
 
-from rewardserve.config import FileOptions, Listed
+from rewardserve.config import Assigned, FileOptions, Listed
 
 TrainedKind = Literal["bt", "orm", "prm"]
 
@@ -58,6 +58,12 @@ class Settings(DataSettings):
     """For a bt, a further margin for each point between two ratings."""
     center: FiniteFloat = Field(0, ge=0)
     """For a bt, the weight of the mean squared reward."""
+    ties: bool = False
+    """For a bt, also learn from ties, as half a win for each side."""
+    length_control: bool = False
+    """For a bt, let length explain what it can of each preference, so that the model learns only the rest."""
+    objectives: Annotated[dict[str, FiniteFloat], Assigned] = Field(default_factory=dict)
+    """For a bt, a head for each of these rated columns, with its weight in the score: helpfulness=1,verbosity=-0.2."""
     lm_weight: FiniteFloat = Field(0, ge=0)
     """For an orm, the weight of a language-model loss on the completions."""
     step_marker: str | None = None
@@ -76,18 +82,18 @@ class Settings(DataSettings):
     warmup: float = Field(0.05, ge=0, lt=1)
     """The share of steps in which the rate rises. It then falls to 0 in a straight line."""
     batch_size: int = Field(8, gt=0)
-    """Rows in a step, over all devices."""
+    """Rows in a step, over all devices. For a bt, the rows with one answer each count as one for each prompt."""
     weight_decay: FiniteFloat = Field(0, ge=0)
     """AdamW's weight decay."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Decides the order of the rows and the head's first weights."""
 
     pass_tokens: int | None = Field(None, gt=0)
-    """The tokens in one forward pass; a step's gradient is summed over passes. Default: the largest row's."""
+    """The tokens in one forward pass; a step's gradient is summed over passes. Default: what fits a GPU."""
     bf16: bool | None = None
     """Autocast to bfloat16. Default: on a GPU that has it."""
     gradient_checkpointing: bool = False
-    """Keep fewer activations, and compute them again."""
+    """Keep fewer activations, and compute them again. Default: only where a GPU's memory calls for it."""
     fsdp: bool = False
     """Under torchrun, shard the model over the GPUs."""
     cpu: bool = False
@@ -98,10 +104,11 @@ class Settings(DataSettings):
     """Trainer's loggers, such as tensorboard or wandb."""
 
 
+RANKING = ("loss", "margin", "rating_margin", "center", "ties", "length_control")
 ONLY_FOR = {
-    "bt": ("loss", "margin", "rating_margin", "center"),
+    "bt": (*RANKING, "objectives"),
     "orm": ("lm_weight",),
     "prm": ("step_marker", "classes"),
 }
-# These may differ when a run is resumed.
-MECHANICAL = {"output", "gradient_checkpointing", "cpu", "save_steps", "report_to"}
+# These may differ when a run is resumed. What the columns change shows in the data's digest.
+MECHANICAL = {"output", "columns", "pass_tokens", "gradient_checkpointing", "cpu", "save_steps", "report_to"}

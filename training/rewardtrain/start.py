@@ -25,6 +25,8 @@ class Start:
     spec: Spec
     earlier: Checkpoint | None = None
     """The reward model whose head is kept."""
+    held_out: float | None = None
+    """If rewardtrain made the model, the share of prompts that it has never seen."""
 
     def keep_head(self, model: PreTrainedModel, head: nn.Module) -> None:
         """Copies a head that lies outside the backbone's own weights."""
@@ -32,7 +34,8 @@ class Start:
             old = [module for module in self.earlier.load_head(model).modules() if isinstance(module, nn.Linear)]
             try:
                 [layer] = old
-                head.load_state_dict(layer.state_dict())
+                # A bias cancels in a pair's difference, so a bt's head need not have one.
+                head.load_state_dict(layer.state_dict(), strict=self.spec.kind != "bt")
             except (ValueError, RuntimeError):
                 raise SetupError(
                     f"the head of {self.folder.source} is not one plain layer, so it cannot go on"
@@ -40,7 +43,8 @@ class Start:
 
 
 def find_start(kind: TrainedKind, settings: Settings, three_valued: bool) -> Start:
-    folder = Folder(settings.model)
+    folder, held_out = Folder(settings.model), None
+    objectives = {"objectives": tuple(settings.objectives), "objective_weights": tuple(settings.objectives.values())}
     classes = ("wrong", "neutral", "correct") if (settings.classes or 2 + three_valued) == 3 else ("wrong", "correct")
     if holds_reward_model(folder):
         # One number a token is an orm or a critic, and its files do not say which.
@@ -50,19 +54,21 @@ def find_start(kind: TrainedKind, settings: Settings, three_valued: bool) -> Sta
             step_marker=settings.step_marker if kind == "prm" else None, kind="orm" if unnamed else None
         )
         earlier = read_checkpoint(settings.model, stated)
-        if earlier.spec.kind == kind:
+        held_out = earlier.held_out
+        if (earlier.spec.kind, earlier.spec.objectives) == (kind, objectives["objectives"]):
             if settings.classes not in (None, len(earlier.spec.classes)):
                 raise SetupError(f"{settings.model} has {len(earlier.spec.classes)} classes, and its head is kept")
             log.info("keeping the head of %s", settings.model)
-            return Start(earlier.folder, Spec(**earlier.spec.model_dump(include=set(Spec.model_fields))), earlier)
-        log.info("%s is a %s, so the %s gets a new head", settings.model, earlier.spec.kind, kind)
+            spec = Spec(**earlier.spec.model_dump(include=set(Spec.model_fields)) | objectives)
+            return Start(earlier.folder, spec, earlier, held_out)
+        log.info("%s is of another kind, or has other objectives, so the %s gets a new head", settings.model, kind)
         folder = earlier.folder
     facts: dict[str, Any] = {}
     if kind == "prm":
         facts = {"step_marker": "\n" if settings.step_marker is None else settings.step_marker, "classes": classes}
     elif kind == "bt":
-        facts = {"pad_token_id": _pad_token_id(folder)}
-    return Start(folder, make_spec(folder, kind, **facts))
+        facts = {"pad_token_id": _pad_token_id(folder)} | objectives
+    return Start(folder, make_spec(folder, kind, **facts), held_out=held_out)
 
 
 def _pad_token_id(base: Folder) -> int | None:

@@ -63,7 +63,7 @@ def pinned(array: NDArray[Any], device: torch.device) -> Tensor:
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
-def to_device(arrays: Sequence[Ints], device: torch.device) -> Sequence[Tensor]:
+def to_device(arrays: Sequence[NDArray[Any]], device: torch.device) -> Sequence[Tensor]:
     """One copy for all."""
     joined = pinned(np.concatenate(arrays), device).to(device, non_blocking=True)
     on_device: Sequence[Tensor] = joined.split([len(array) for array in arrays])

@@ -1,6 +1,6 @@
 """A transformers model as a backbone and a head, and the two ways to run the backbone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from rewardserve.backends.architectures import abilities_of
-from rewardserve.backends.attention import IMPLEMENTATION, Attention
+from rewardserve.backends.attention import IMPLEMENTATION, Attention, to_device
 from rewardserve.backends.block_attention import BlockAttention
-from rewardserve.backends.tree import fold
+from rewardserve.backends.tree import Run, fold
 from rewardserve.model.arrays import Ints
 from rewardserve.model.classifiers import linear_head
 from rewardserve.model.rendered import Rendered
@@ -34,6 +34,8 @@ class Backbone(nn.Module):
         self.config = self.body.config.get_text_config()
         self._plain_implementation = self.body.config._attn_implementation
         self.packed = False
+        self.attention: Callable[[Sequence[Run], torch.device], Attention] = BlockAttention
+        """What `forward` attends with, once it is packed."""
 
     @property
     def packable(self) -> bool:
@@ -65,8 +67,9 @@ class Backbone(nn.Module):
         if not self.packed:
             return torch.cat(self.run_padded(items))
         runs, paths = fold([item.needed_ids for item in items])
-        rows = np.concatenate([path[item.positions] for item, path in zip(items, paths, strict=True)])
-        return self.run_packed(BlockAttention(runs, self.device))[torch.from_numpy(rows)]
+        read = [path[item.positions] for item, path in zip(items, paths, strict=True)]
+        [rows] = to_device([np.concatenate(read)], self.device)
+        return self.run_packed(self.attention(runs, self.device)).index_select(0, rows)
 
     def run_packed(self, batch: Attention) -> Tensor:
         """[tokens, features]"""

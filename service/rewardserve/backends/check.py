@@ -29,16 +29,21 @@ _BOTH_ROUNDED = 3
 _LONGEST_PROBE = CHECK_SLOTS // 4
 
 
+def probe_items(tokenizer: TokenizersBackend, max_length: int, device: torch.device) -> list[Rendered]:
+    """Inputs that share a prefix and differ in length, read at every token."""
+    texts = [f"{probe.prompt} {probe.completion}" for probe in PROBES]
+    # On a CPU the long one would cost a tenth of the start. On a GPU it spans several of the kernels' blocks.
+    texts = texts[1:4] + ([] if device.type == "cpu" else ["\n\n".join(texts)])
+    sequences = [ints(tokenizer(text)["input_ids"][: min(max_length, _LONGEST_PROBE)]) for text in texts]
+    return [Rendered(ids, np.arange(len(ids))) for ids in sequences]
+
+
 class ParityCheck:
     """Made while the backbone is still on transformers' own attention, and before it is tuned."""
 
     @torch.no_grad()
     def __init__(self, backbone: Backbone, tokenizer: TokenizersBackend, max_length: int) -> None:
-        texts = [f"{probe.prompt} {probe.completion}" for probe in PROBES]
-        # On a CPU the long one would cost a tenth of the start. On a GPU it spans several of the kernels' blocks.
-        texts = texts[1:4] + ([] if backbone.device.type == "cpu" else ["\n\n".join(texts)])
-        sequences = [ints(tokenizer(text)["input_ids"][: min(max_length, _LONGEST_PROBE)]) for text in texts]
-        self._items = [Rendered(ids, np.arange(len(ids))) for ids in sequences]
+        self._items = probe_items(tokenizer, max_length, backbone.device)
         self._dtype, self._expected = backbone.dtype, self._one_by_one(backbone)
         self._allowance = 0.0
         if backbone.dtype == torch.float32:

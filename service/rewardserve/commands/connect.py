@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rewardserve.commands.flags import add_flags
+from rewardserve.commands.flags import Once, add_flags
 from rewardserve.config import EngineOptions, ModelOptions, ScoreOptions, load_config, validated
 from rewardserve.errors import SetupError
 
@@ -14,11 +14,12 @@ if TYPE_CHECKING:
     from rewardserve.client import Client
 
 
-def add_reward_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", help="a folder, a Hugging Face id or demo; with --url or --config, a reward's name")
+def add_reward_flags(parser: argparse.ArgumentParser, several: bool = False) -> None:
+    meaning = "a folder, a Hugging Face id or demo; with --url or --config, a reward's name"
+    parser.add_argument("--model", action="append" if several else Once, help=meaning + "; may be repeated" * several)
     where = parser.add_mutually_exclusive_group()
-    where.add_argument("--url", help="a running server; its key comes from REWARDSERVE_API_KEY")
-    where.add_argument("--config", type=Path, help="a TOML file of rewards, to run here")
+    where.add_argument("--url", action=Once, help="a running server; its key comes from REWARDSERVE_API_KEY")
+    where.add_argument("--config", action=Once, type=Path, help="a TOML file of rewards, to run here")
     add_flags(parser, "scoring", ScoreOptions, without={"on_error"})
     add_flags(parser, "a model that runs here", EngineOptions)
     add_flags(parser, "how its checkpoint is read", ModelOptions)

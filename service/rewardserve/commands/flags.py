@@ -9,6 +9,15 @@ from pydantic import BaseModel
 from rewardserve.config import FileOptions, validated
 
 
+class Once(argparse.Action):
+    """For a flag that looks as if it could be repeated. argparse would keep the last, and say nothing."""
+
+    def __call__(self, parser: argparse.ArgumentParser, given: Any, value: Any, flag: str | None = None) -> None:
+        if getattr(given, self.dest, None) is not None:
+            parser.error(f"give {flag} only once")
+        setattr(given, self.dest, value)
+
+
 def add_flags(
     parser: argparse.ArgumentParser, title: str, model: type[BaseModel], without: Collection[str] = ()
 ) -> None:
@@ -31,7 +40,8 @@ def add_flags(
         choices = schema.get("enum")
         metavar = "|".join(map(str, choices)) if choices else name.split("_")[-1].upper()
         parse = _with_escapes if name.startswith(("step_", "system", "ending")) else str
-        group.add_argument(flag, type=parse, metavar=metavar, default=argparse.SUPPRESS, help=text)
+        action = Once if name in ("model", "data", "validation_data") else "store"
+        group.add_argument(flag, action=action, type=parse, metavar=metavar, default=argparse.SUPPRESS, help=text)
 
 
 def renamed_columns(flags: dict[str, Any]) -> dict[str, str]:

@@ -1,8 +1,10 @@
 """Rows from the files that people have: JSON Lines, JSON, CSV and Parquet. They are read as they are needed."""
 
 import csv
+import gzip
 import json
 import re
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -10,6 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+from rewardserve.data.messages import decoded
 from rewardserve.errors import SetupError
 
 _DELIMITERS = ",;\t|"
@@ -18,9 +21,11 @@ _LINES_ABOVE_HEADER = 20
 _STRUCTURED = {"completions", "labels", "scores", "steps", "tools", "chat_template_kwargs", "conversations"}
 _STRUCTURED |= {"ratings", "ranks", "pairs", "correct"}
 _MESSAGES = re.compile(r'\s*\[\s*\{.*"role"\s*:', re.DOTALL)
+_TURNS = re.compile(r'\s*\[?\s*\{\s*"(from|value|role|content)"\s*:')
+_PRINTED_MESSAGES = re.compile(r"\[\{'(role|content|from|value)': .*\}\]", re.DOTALL)
 
 Renamed = Mapping[str, str]
-"""For our name of a column, the file's."""
+"""For our name of a column, the file's. With none, the file's column of our name is left out."""
 _NONE: Renamed = {}
 
 
@@ -29,6 +34,12 @@ class Record(NamedTuple):
     """In a JSON array or a Parquet file, the row's number."""
     values: dict[str, Any]
     problem: str | None = None
+    raw: dict[str, Any] | None = None
+    """Where `values` undo what the format did to the row: the row as the file has it."""
+
+    @property
+    def stored(self) -> dict[str, Any]:
+        return self.raw or self.values
 
 
 @lru_cache(1024)
@@ -47,25 +58,29 @@ def keyed(values: dict[str, Any], renamed: Renamed = _NONE) -> dict[str, Any]:
     """By `column_key`, and by our names. A name that is spelt just so wins over its other spellings."""
     found = {column_key(name): value for name, value in values.items()}
     found |= {name: values[name] for name in found.keys() & values.keys()}
-    if lacking := [theirs for theirs in renamed.values() if column_key(theirs) not in found]:
+    if lacking := [theirs for theirs in renamed.values() if theirs and column_key(theirs) not in found]:
         raise ValueError(f"it lacks the column {lacking[0]!r}")
-    return found | {column_key(ours): found[column_key(theirs)] for ours, theirs in renamed.items()}
+    found |= {column_key(ours): found[column_key(theirs)] for ours, theirs in renamed.items() if theirs}
+    for name in (ours for ours, theirs in renamed.items() if not theirs):
+        found.pop(column_key(name), None)
+    return found
 
 
 def read_table(path: Path, known: Collection[str], renamed: Renamed = _NONE) -> Iterator[Record]:
     """A CSV file's header is its first row with the most of the `known` and the renamed columns."""
-    ours = {column_key(theirs): column_key(name) for name, theirs in renamed.items()}
+    ours = {column_key(theirs): column_key(name) for name, theirs in renamed.items() if theirs}
     structured = _STRUCTURED | {theirs for theirs, name in ours.items() if name in _STRUCTURED}
     try:
         if path.suffix.lower() == ".parquet":
             yield from _parquet(path)
             return
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            is_csv = path.suffix.lower() in (".csv", ".tsv")
+        zipped = path.suffix.lower() == ".gz"
+        with (gzip.open if zipped else open)(path, "rt", encoding="utf-8-sig", newline="") as file:
+            is_csv = (path.with_suffix("") if zipped else path).suffix.lower() in (".csv", ".tsv")
             yield from _delimited(file, {*known, *ours}, structured) if is_csv else _json(file)
     except UnicodeDecodeError:
         raise SetupError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except (OSError, ValueError, RecursionError, csv.Error) as error:
+    except (OSError, EOFError, ValueError, RecursionError, csv.Error, zlib.error) as error:
         raise SetupError(f"cannot read {path}: {error}") from None
 
 
@@ -116,7 +131,7 @@ def _delimited(file: TextIO, known: set[str], structured: set[str]) -> Iterator[
         if any(map(str.strip, cells[len(header) :])):
             yield Record(line, {}, f"it has {len(cells)} cells under {len(header)} columns; put its text in quotes")
         elif any(map(str.strip, cells)) and [cell.strip() for cell in cells] != header:
-            yield Record(line, dict(_cells(header, cells, structured)))
+            yield _with_turns(line, dict(_cells(header, cells, structured)))
         line = above + rows.line_num + 1
 
 
@@ -130,10 +145,35 @@ def _cells(header: list[str], cells: list[str], structured: set[str]) -> Iterabl
             yield name or f"column {n}", value
 
 
+def _with_turns(line: int, raw: dict[str, Any]) -> Record:
+    """Reads the cells that hold one message, or ShareGPT's turns."""
+    values = dict(raw)
+    for name, cell in raw.items():
+        if isinstance(cell, str) and _PRINTED_MESSAGES.fullmatch(cell):
+            return Record(
+                line, raw, f"{name}: its messages are as Python prints them; save them as JSON, or as Parquet"
+            )
+        if isinstance(cell, str) and _TURNS.match(cell) and _are_turns(turns := decoded(cell)):
+            values[name] = turns
+    return Record(line, values, raw=raw)
+
+
+def _are_turns(given: Any) -> bool:
+    return all(
+        isinstance(turn, dict) and (turn.keys() == {"from", "value"} or turn.get("role") == "assistant")
+        for turn in (given if isinstance(given, list) else [given])
+    )
+
+
 def _parquet(path: Path) -> Iterator[Record]:
     try:
         from pyarrow.parquet import ParquetFile
     except ImportError:
         raise SetupError("reading Parquet needs pyarrow, which the train extra installs") from None
-    rows = (row for batch in ParquetFile(path).iter_batches(1024) for row in batch.to_pylist())
-    return (Record(number, row) for number, row in enumerate(rows, start=1))
+    return read_arrow(ParquetFile(path).iter_batches(1024))
+
+
+def read_arrow(batches: Iterable[Any]) -> Iterator[Record]:
+    from rewardserve.data.arrow import arrow_rows  # Late, since pyarrow is an extra.
+
+    return (Record(number, row, raw=raw) for number, (row, raw) in enumerate(arrow_rows(batches), start=1))

@@ -87,6 +87,8 @@ class Group:
         }
         if self._meter:
             facts["quantization"] = await self._meter.measure(name, engine)
+        if checkpoint.held_out is not None:
+            facts["held_out"] = checkpoint.held_out
         if checkpoint.moments:
             facts["moments"] = checkpoint.moments
         if checkpoint.folder.is_regression:

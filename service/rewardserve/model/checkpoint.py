@@ -41,6 +41,8 @@ class Checkpoint:
     family: str = "stock"
     moments: tuple[float, float] | None = None
     """The mean and the standard deviation of its scores, if it records them."""
+    held_out: float | None = None
+    """The share of prompts that rewardtrain kept from it, if its model card says."""
 
     @property
     def model_class(self) -> Any:

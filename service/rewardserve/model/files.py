@@ -19,7 +19,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from rewardserve.errors import SetupError
 
 # No code, so nothing that is downloaded can run.
-_DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja"]
+_DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja", "README.md"]
+# LLaMA-Factory saves its head apart.
+_VALUE_HEADS = ["value_head.safetensors", "value_head.bin"]
 # The second kind is taken only where the first is not there. torch's restricted reader builds only its tensors.
 _WEIGHTS = [["model*.safetensors", "adapter_model.safetensors", "head.safetensors"], ["pytorch_model*.bin"]]
 _MODEL_AND_TOKENIZER = [
@@ -45,7 +47,7 @@ class Folder:
             return
         for patterns in _WEIGHTS if weights else [[]]:
             try:
-                wanted = _DESCRIPTIONS + patterns
+                wanted = _DESCRIPTIONS + patterns + _VALUE_HEADS * weights
                 found = snapshot_download(source, revision=revision, allow_patterns=wanted, ignore_patterns="*/*")
             except (OSError, ValueError) as error:
                 reason = str(error).strip().splitlines()[0]
@@ -121,7 +123,11 @@ class Folder:
     @property
     def description_files(self) -> list[Path]:
         """All else that the model and its tokenizer are made from."""
-        return self._matching(_MODEL_AND_TOKENIZER)
+        return self._matching(_MODEL_AND_TOKENIZER) + self.value_head_files
+
+    @property
+    def value_head_files(self) -> list[Path]:
+        return self._matching(_VALUE_HEADS[:1]) or self._matching(_VALUE_HEADS[1:])
 
     @cached_property
     def fingerprint(self) -> str:
@@ -130,7 +136,8 @@ class Folder:
 
     def tensor(self, name: str) -> Tensor | None:
         """A weight in the precision that it was saved in."""
-        return next((found[name] for file in self.weight_files if (found := read_tensors(file, name))), None)
+        files = self.value_head_files + self.weight_files
+        return next((found[name] for file in files if (found := read_tensors(file, name))), None)
 
     def _matching(self, patterns: list[str]) -> list[Path]:
         return sorted(file for pattern in patterns for file in self.path.glob(pattern))

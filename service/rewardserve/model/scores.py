@@ -27,7 +27,9 @@ def default_aggregate(spec: Spec) -> Aggregate:
 
 def position_values(spec: Spec, outputs: Floats) -> Values:
     """`outputs` is [positions, the head's outputs]. A bt has one value."""
-    if spec.objectives:
+    if spec.objective_weights:
+        return np.array([outputs[-1, : len(spec.objectives)] @ np.array(spec.objective_weights)], dtype=np.float64)
+    if spec.is_gated:
         (_, _, weights), (_, adjusted, _) = outputs.reshape(2, 3, -1)
         return np.array([weights @ adjusted], dtype=np.float64)
     if spec.kind == "prm":

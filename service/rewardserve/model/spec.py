@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from pydantic import model_validator
+from pydantic import FiniteFloat, model_validator
 
 from rewardserve.config import Kind, Rendering, Strict
 from rewardserve.wire import StepClass
@@ -26,7 +26,9 @@ class Spec(Strict):
     step_joiner: str = ""
     encode_apart: bool = True
     objectives: tuple[str, ...] = ()
-    """For a bt that mixes several. Its head gives their values, their adjusted values, and their weights."""
+    """For a bt that mixes several. Its head gives their values."""
+    objective_weights: tuple[FiniteFloat, ...] = ()
+    """Without them, the head also gives each objective's adjusted value, and its weight for this prompt."""
     choices: tuple[str, ...] = ()
     """For a language model that is asked a question: its labels. It is read where it would reply."""
 
@@ -34,6 +36,8 @@ class Spec(Strict):
     def _check(self) -> Self:
         if self.kind != "bt" and (self.ending is not None or self.strip_newlines):
             raise ValueError(f"ending and strip_newlines are for a bt, and this is a {self.kind}")
+        if self.objective_weights and len(self.objective_weights) != len(self.objectives):
+            raise ValueError("there must be one of objective_weights for each of objectives")
         if self.system is not None and self.rendering not in ("chat", "turns"):
             raise ValueError("system needs a chat template")
         if self.kind != "prm":
@@ -50,6 +54,10 @@ class Spec(Strict):
         return self
 
     @property
+    def is_gated(self) -> bool:
+        return bool(self.objectives) and not self.objective_weights
+
+    @property
     def outputs(self) -> int:
         """How many numbers the head gives at a position."""
-        return len(self.classes) or 3 * len(self.objectives) or 1
+        return len(self.classes) or len(self.objectives) * (3 if self.is_gated else 1) or 1

@@ -85,6 +85,10 @@ class Child:
                     reply.exception()
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def follow_parent() -> None:
     """Leaves the terminal's process group, so that Ctrl-C reaches only the parent, and ends when the parent does."""
     parent = multiprocessing.parent_process()

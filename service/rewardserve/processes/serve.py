@@ -20,6 +20,7 @@ from rewardserve.api.service import Service, with_policy
 from rewardserve.api.traffic import Traffic
 from rewardserve.config import Config, ServerOptions
 from rewardserve.engine.protocol import Engines
+from rewardserve.processes.child import usable_cores
 from rewardserve.processes.supervisor import Supervisor
 from rewardserve.rewards.catalog import Catalog
 from rewardserve.rewards.coordinator import Coordinator
@@ -54,7 +55,7 @@ def count_fronts(options: ServerOptions) -> int:
     """A GPU needs several to keep it busy, and leaves the cores to them. On a CPU, the model needs the cores."""
     if options.fronts is not None:
         return options.fronts
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     warranted = max(1, cores // 2 - 1) if _may_use_a_gpu(options.device) else cores // 8
     return min(warranted, _MOST_FRONTS)
 

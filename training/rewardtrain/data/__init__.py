@@ -1,56 +1,74 @@
 """Labelled data of any known shape, as one kind of row."""
 
-import hashlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
-from rewardserve.data.tables import Record, check_renamed, keyed, read_table
+from rewardserve.data.tables import Record, check_renamed, keyed, read_arrow, read_table
 from rewardserve.errors import SetupError, describe
 from rewardtrain.data.rows import Row
 from rewardtrain.data.shapes import COLUMNS, FURTHER_COLUMNS, to_row
 from rewardtrain.settings import DataSettings
 
-_FILE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
+T = TypeVar("T")
+
+_FILE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".gz")
 _MOST_NAMED = 5
 
 
+class Problem(NamedTuple):
+    line: int
+    cause: str
+
+
 def read_rows(source: str, settings: DataSettings) -> list[Row]:
-    """Bad rows stop the work before it starts, and are named by line."""
-    check_renamed(settings.columns, COLUMNS | FURTHER_COLUMNS)
-    rows = []
-    problems: dict[str, list[int]] = defaultdict(list)
-    for line, values, problem in islice(_records(source, settings), settings.max_rows):
-        try:
-            if problem:
-                raise ValueError(problem)
-            rows.append(to_row(keyed(values, settings.columns), line))
-        except ValidationError as error:
-            problems[describe(error.errors(), most=2)].append(line)
-        except (ValueError, LookupError, TypeError, AttributeError) as error:  # From a row of the wrong build.
-            problems[f"{'it lacks ' * isinstance(error, KeyError)}{error}"].append(line)
-        if sum(map(len, problems.values())) == _MOST_NAMED:
-            break
-    if problems or not rows:
-        named = (f"{source} line {', '.join(map(str, lines))}: {problem}" for problem, lines in problems.items())
-        raise SetupError("\n".join(named) or f"{source} has no rows")
-    return rows
+    return list(checked((parse(record, settings) for record in read_records(source, settings)), source))
 
 
-def is_held_out(row: Row, share: float) -> bool:
-    """By its question alone, so that the split is the same in every run and across files."""
-    return int.from_bytes(hashlib.sha256(ascii(row.question).encode()).digest()[:8]) < share * 2**64
-
-
-def _records(source: str, settings: DataSettings) -> Iterator[Record]:
+def read_records(source: str, settings: DataSettings, objectives: Sequence[str] = ()) -> Iterator[Record]:
+    check_renamed(settings.columns, {*COLUMNS, *FURTHER_COLUMNS, *objectives})
     if (path := Path(source).expanduser()).is_file() or path.suffix.lower() in _FILE_SUFFIXES:
         # datasets would force one schema on all rows, and lose their line numbers.
-        return read_table(path, COLUMNS, settings.columns)
+        return islice(read_table(path, COLUMNS, settings.columns), settings.max_rows)
+    return islice(_from_datasets(source, settings), settings.max_rows)
+
+
+def parse(record: Record, settings: DataSettings, objectives: Sequence[str] = ()) -> Row | Problem:
+    if record.problem:
+        return Problem(record.line, record.problem)
+    try:
+        return to_row(keyed(record.values, settings.columns), record.line, objectives)
+    except ValidationError as error:
+        return Problem(record.line, describe(error.errors(), most=2))
+    except (ValueError, LookupError, TypeError, AttributeError) as error:  # From a row of the wrong build.
+        return Problem(record.line, f"{'it lacks ' * isinstance(error, KeyError)}{error}")
+
+
+def checked(rows: Iterable[T | Problem], source: str) -> Iterator[T]:
+    """Bad rows stop the work before it starts, and are named by line."""
+    problems: dict[str, list[int]] = defaultdict(list)
+    is_empty = True
+    for row in rows:
+        is_empty = False
+        if not isinstance(row, Problem):
+            yield row
+            continue
+        problems[row.cause].append(row.line)
+        if sum(map(len, problems.values())) == _MOST_NAMED:
+            break
+    if problems or is_empty:
+        named = (f"{source} line {', '.join(map(str, lines))}: {problem}" for problem, lines in problems.items())
+        raise SetupError("\n".join(named) or f"{source} has no rows")
+
+
+def _from_datasets(source: str, settings: DataSettings) -> Iterator[Record]:
     import datasets  # Late, since it is slow to import.
 
+    path = Path(source).expanduser()
     try:
         if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
             loaded = datasets.load_from_disk(path)
@@ -63,4 +81,4 @@ def _records(source: str, settings: DataSettings) -> Iterator[Record]:
         if split not in loaded:
             raise SetupError(f"{source} has the splits {', '.join(loaded)}; choose one with --split")
         loaded = loaded[split]
-    return (Record(number, row) for number, row in enumerate(loaded, start=1))
+    return read_arrow(loaded.with_format("arrow").iter(1024))

@@ -1,6 +1,7 @@
 """One prompt, its completions, and whatever is known of them."""
 
-from itertools import permutations
+import hashlib
+from itertools import combinations, permutations
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, FiniteFloat, StrictBool, model_validator
@@ -24,6 +25,10 @@ class Row(BaseModel):
     """Higher is better."""
     pairs: list[tuple[int, int]] | None = None
     """(better, worse), where preferences were given as such."""
+    tied: list[tuple[int, int]] = []
+    """Beside those, the pairs that were judged equal."""
+    attributes: dict[str, list[FiniteFloat | None]] = {}
+    """For each objective, the completions' ratings."""
     margin: FiniteFloat | None = None
     label: list[bool] | None = None
     """Whether each completion is correct."""
@@ -35,10 +40,14 @@ class Row(BaseModel):
     """As in RM-Bench: three styles of the chosen answer, and then three of the rejected."""
     id: str | None = None
     subset: str | None = None
+    lone: bool = False
+    """Whether it has one answer, to be compared with those that other rows give to its prompt."""
+    lines: list[int] = []
+    """For one that was joined from such rows, each completion's."""
 
     @model_validator(mode="after")
     def _check_aligned(self) -> Self:
-        for name, values in (("ratings", self.ratings), ("labels", self.label)):
+        for name, values in (("ratings", self.ratings), ("labels", self.label), *self.attributes.items()):
             if values is not None and len(values) != len(self.completions):
                 raise ValueError(f"{len(self.completions)} completions have {len(values)} {name}")
         if any(a == b or not 0 <= min(a, b) <= max(a, b) < len(self.completions) for a, b in self.pairs or []):
@@ -56,6 +65,19 @@ class Row(BaseModel):
         return " ".join(first.casefold().split())
 
     @property
+    def place(self) -> float:
+        """From 0 to 1, by its question alone. Those below a share are held out, in every run and across files."""
+        return int.from_bytes(hashlib.sha256(ascii(self.question).encode()).digest()[:8]) / 2**64
+
+    @property
+    def is_judged(self) -> bool:
+        return bool(self.attributes) or (self.pairs, self.ratings, self.label, self.labels) != (None,) * 4
+
+    @property
+    def has_neutral(self) -> bool:
+        return any(label in (-1, "neutral") for labels in self.labels or [] for label in labels)
+
+    @property
     def is_plain(self) -> bool:
         """With no reasoning, tools or developer's turn."""
         turns = as_turns(self.prompt, "user") + [turn for sample in self.samples() for turn in sample.replies]
@@ -71,12 +93,20 @@ class Row(BaseModel):
         """(better, worse). A tie makes no pair."""
         if self.pairs is not None:
             return self.pairs
-        values = {n: value for n, value in enumerate(self.ratings or self.label or []) if value is not None}
+        values = self._values()
         return [(a, b) for a, b in permutations(values, 2) if values[a] > values[b]]
 
+    def ties(self) -> list[tuple[int, int]]:
+        if self.pairs is not None:
+            return self.tied
+        values = self._values()
+        return [(a, b) for a, b in combinations(values, 2) if values[a] == values[b]]
 
-def has_neutral(rows: list[Row]) -> bool:
-    return any(label in (-1, "neutral") for row in rows for labels in row.labels or [] for label in labels)
+    def line_of(self, completion: int) -> int:
+        return self.lines[completion] if self.lines else self.line
+
+    def _values(self) -> dict[int, float]:
+        return {n: value for n, value in enumerate(self.ratings or self.label or []) if value is not None}
 
 
 def step_target(label: StepLabel, three_valued: bool) -> tuple[float, float, float]:

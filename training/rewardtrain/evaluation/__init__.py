@@ -2,22 +2,31 @@
 
 import random
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from rewardserve.client import Client
 from rewardserve.errors import SetupError
-from rewardtrain.data.rows import Row, has_neutral
+from rewardserve.wire import ModelInfo, rewards_under
+from rewardtrain.data.rows import Row
 from rewardtrain.evaluation import benchmarks, measures
 from rewardtrain.evaluation.measures import Report, ScoredRow
 from rewardtrain.evaluation.perturb import PERTURBATIONS
+from rewardtrain.settings import EvalSettings
 
 _ROWS_AT_ONCE = 256
 
 
-def evaluate(rows: list[Row], client: Client, options: dict[str, Any], perturbed_pairs: int) -> Report:
+class Result(NamedTuple):
+    report: Report
+    scored: list[ScoredRow]
+
+
+def evaluate(rows: list[Row], client: Client, options: dict[str, Any], settings: EvalSettings) -> Result:
     probe = client.score_items([], **options)
+    if settings.held_out:
+        _check_unseen(rewards_under(probe.model, client.models()), settings.held_out)
     options = options | {"fingerprint": probe.fingerprint, "on_error": "null", "details": probe.kind == "prm"}
     scored = _score(rows, client, options)
     errors = [error for each in scored for error in each.errors]
@@ -27,7 +36,7 @@ def evaluate(rows: list[Row], client: Client, options: dict[str, Any], perturbed
     for each in scored:
         subsets[each.row.subset].append(each)
     by_subset = {name: pairs for name, group in subsets.items() if name and (pairs := measures.pair_accuracy(group))}
-    steps = measures.step_verdicts(scored, has_neutral(rows))
+    steps = measures.step_verdicts(scored, any(row.has_neutral for row in rows))
     sections = {
         "pairs": measures.pair_accuracy(scored),
         "subsets": dict(sorted(by_subset.items())) if len(by_subset) > 1 else None,
@@ -37,13 +46,40 @@ def evaluate(rows: list[Row], client: Client, options: dict[str, Any], perturbed
         "steps": measures.accuracy(steps),
         "calibration": measures.calibration(steps or measures.predictions(scored, probe.kind)),
         **{name: rule(scored) for name, rule in benchmarks.RULES.items()},
-        "flips": _flips(scored, client, options, perturbed_pairs),
+        "flips": _flips(scored, client, options, settings.perturbed_pairs),
     }
+    ties, count = sum(len(row.ties()) for row in rows), sum(len(row.lines) or 1 for row in rows)
     if not any(sections.values()):
-        raise SetupError(f"the rows have no labels that a {probe.kind} can be measured against")
-    head = {"model": probe.model, "kind": probe.kind, "fingerprint": probe.fingerprint, "rows": len(rows)}
+        cause = f", but for {ties} pairs that are rated equal" if ties else ""
+        raise SetupError(f"the rows have no labels that a {probe.kind} can be measured against{cause}")
+    head = {"model": probe.model, "kind": probe.kind, "fingerprint": probe.fingerprint, "rows": count}
+    if sections["pairs"]:
+        head |= {"pairs_rated_equal": ties, "rows_in_no_pair": sum(map(_unpaired, rows))}
     unscored = {"unscored_completions": len(errors)} | ({"first_error": errors[0]} if errors else {})
-    return head | unscored | {name: section for name, section in sections.items() if section}
+    return Result(head | unscored | {name: section for name, section in sections.items() if section}, scored)
+
+
+def compare(results: list[Result]) -> list[Report]:
+    """The reports. Each after the first also has its lead over that one."""
+    first, *others = results
+    leads = (measures.lead(other.scored, first.scored) for other in others)
+    return [first.report] + [
+        other.report | ({"against_the_first": lead} if lead else {}) for other, lead in zip(others, leads, strict=True)
+    ]
+
+
+def _check_unseen(models: list[ModelInfo], share: float) -> None:
+    for model in models:
+        if (held_out := model.get("held_out", 1)) < share:
+            advice = f"use --held-out {held_out:g}, or " * bool(held_out)
+            raise SetupError(
+                f"the model card of {model['name']} says that training held out a share of {held_out:g}, so it has "
+                f"seen prompts of --held-out {share:g}; {advice}give other data, without --held-out"
+            )
+
+
+def _unpaired(row: Row) -> int:
+    return 0 if row.preferences() else len(row.lines) or 1
 
 
 def _score(rows: list[Row], client: Client, options: dict[str, Any]) -> list[ScoredRow]:
@@ -57,7 +93,11 @@ def _score(rows: list[Row], client: Client, options: dict[str, Any]) -> list[Sco
             for row in turn:
                 own = slice(start, start := start + len(row.completions))
                 steps = [[step["score"] for step in detail.get("steps", [])] for detail in result.details[own]]
-                errors = [f"line {row.line}: {messages[n]}" for n in range(own.start, own.stop) if n in messages]
+                errors = [
+                    f"line {row.line_of(n - own.start)}: {messages[n]}"
+                    for n in range(own.start, own.stop)
+                    if n in messages
+                ]
                 scored.append(ScoredRow(row, result.scores[own], steps, errors))
             progress.update(len(turn))
     return scored
@@ -71,11 +111,20 @@ def _flips(scored: list[ScoredRow], client: Client, options: dict[str, Any], mos
         return None
     report: Report = {"pairs": len(pairs)}
     for name, perturb in PERTURBATIONS.items():
-        changed = [
-            row.model_copy(update={"completions": [perturb(row.completions[n], chance) for n in pair.sides]})
-            for row, pair in pairs
-        ]
-        again = zip((each.scores for each in _score(changed, client, options)), pairs, strict=True)
-        flips = [(a - b) * pair.margin < 0 for (a, b), (_, pair) in again if a is not None and b is not None]
-        report[name] = sum(flips) / len(flips) if flips else None
+        changed = []
+        for row, pair in pairs:
+            sides = [row.completions[n] for n in pair.sides]
+            before = row.model_copy(update={"completions": sides})
+            after = row.model_copy(update={"completions": [perturb(side, chance) for side in sides]})
+            if _texts(after) != _texts(before):  # A pair that stays as it was cannot flip, and would dilute the share.
+                changed.append((after, pair.margin))
+        again = zip(
+            (each.scores for each in _score([row for row, _ in changed], client, options)), changed, strict=True
+        )
+        flips = [(a - b) * margin < 0 for (a, b), (_, margin) in again if a is not None and b is not None]
+        report |= {name: sum(flips) / len(flips) if flips else None, f"pairs_with_{name}": len(flips)}
     return report
+
+
+def _texts(row: Row) -> list[str]:
+    return [sample.written for sample in row.samples()]

@@ -72,6 +72,21 @@ def pair_accuracy(scored: Sequence[ScoredRow]) -> Report | None:
     }
 
 
+def lead(scored: Sequence[ScoredRow], others: Sequence[ScoredRow]) -> Report | None:
+    """In accuracy, on the pairs that both have scored. Its interval is narrower than either's own would suggest."""
+    leads: dict[str, list[int]] = defaultdict(list)
+    for ours, theirs in zip(scored, others, strict=True):
+        their_wins = {pair.sides: pair.margin > 0 for pair in theirs.pairs()}
+        if own := [(pair.margin > 0) - their_wins[pair.sides] for pair in ours.pairs() if pair.sides in their_wins]:
+            leads[ours.row.question] += own
+    if len(leads) < 2:
+        return None
+    totals, sizes = np.array([(sum(own), len(own)) for own in leads.values()]).T
+    mean = float(totals.sum() / sizes.sum())
+    reach = _Z * math.sqrt(np.square(totals - mean * sizes).sum() * len(sizes) / (len(sizes) - 1)) / float(sizes.sum())
+    return {"pairs": int(sizes.sum()), "lead": mean, "interval": (mean - reach, mean + reach)}
+
+
 def length_bias(scored: Sequence[ScoredRow]) -> Report | None:
     pairs = []
     for each in scored:

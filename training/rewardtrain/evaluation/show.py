@@ -39,11 +39,20 @@ def _cell(value: Any) -> str:
     return f"{value:.3f}" if isinstance(value, float) else "-" if value is None else str(value)
 
 
-def plot(report: Report, file: Path) -> None:
+def plot(reports: list[Report], file: Path) -> None:
     from matplotlib.figure import Figure  # Late, since it is slow to import.
 
-    figure = Figure((13, 3.6), layout="constrained")
-    accuracy, best, calibration = figure.subplots(1, 3)
+    figure = Figure((13, 3.6 * len(reports)), layout="constrained")
+    for report, row in zip(reports, figure.subplots(len(reports), 3, squeeze=False), strict=True):
+        _draw(report, *row)
+    try:
+        figure.savefig(file, dpi=100)
+    except (OSError, ValueError) as error:
+        raise SetupError(f"cannot write {file}: {error}") from None
+
+
+def _draw(report: Report, accuracy: Any, best: Any, calibration: Any) -> None:
+    accuracy.set_ylabel(report["model"], parse_math=False)
     bars = {name: report[name] for name in ("pairs", "outcomes", "steps") if name in report} | report.get("subsets", {})
     for place, row in enumerate(bars.values()):
         accuracy.barh(place, row["accuracy"], color="C0")
@@ -63,7 +72,3 @@ def plot(report: Report, file: Path) -> None:
     for axes in (accuracy, best):
         if axes.get_legend_handles_labels()[0]:
             axes.legend()
-    try:
-        figure.savefig(file, dpi=100)
-    except (OSError, ValueError) as error:
-        raise SetupError(f"cannot write {file}: {error}") from None

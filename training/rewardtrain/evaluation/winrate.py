@@ -8,22 +8,22 @@ import numpy as np
 from rewardserve.api.requests import Item
 from rewardserve.client import Client
 from rewardserve.config import validated
+from rewardserve.data.columns import CONTEXT, in_context, prompt_of
 from rewardserve.data.sample import as_turns
 from rewardserve.data.tables import Renamed, check_renamed, keyed, read_table
 from rewardserve.errors import SetupError
 from rewardserve.model.arrays import sigmoid
 from rewardtrain.evaluation.measures import Report, interval
+from rewardtrain.logistic import fit_logistic
 
 Match = tuple[Item, Item]
 
 _FIELDS = {*Item.model_fields} - {"completions"}
-# Keeps the fit finite where length alone explains every verdict.
-_RIDGE = 1e-3
 
 
 def read_matches(first: Path, second: Path, renamed: Renamed) -> list[Match]:
     """By prompt, in any order."""
-    check_renamed(renamed, _FIELDS)
+    check_renamed(renamed, {*_FIELDS, *CONTEXT})
     ours, theirs = _answers(first, renamed), _answers(second, renamed)
     for own, other, file, other_file in ((ours, theirs, first, second), (theirs, ours, second, first)):
         if lines := [line for prompt, (line, _) in own.items() if prompt not in other]:
@@ -64,12 +64,7 @@ def winrate(matches: list[Match], client: Client, options: dict[str, Any]) -> Re
 def length_controlled(outcomes: Any, longer: Any) -> float:
     """The rate at equal lengths, by a logistic fit on the squashed difference. AlpacaEval 2 adds prompt terms."""
     design = np.stack([np.ones_like(longer), np.tanh(longer / (longer.std() or np.abs(longer).max() or 1))], axis=1)
-    weights = np.zeros(2)
-    for _ in range(100):  # Newton's method.
-        chances = sigmoid(design @ weights)
-        curvature = design.T * (chances * (1 - chances)) @ design + _RIDGE * np.eye(2)
-        weights -= np.clip(np.linalg.solve(curvature, design.T @ (chances - outcomes) + _RIDGE * weights), -1, 1)
-    return float(sigmoid(weights[0]))
+    return float(sigmoid(fit_logistic(design, outcomes)[0]))
 
 
 def _length(item: Item) -> int:
@@ -78,14 +73,16 @@ def _length(item: Item) -> int:
 
 def _answers(file: Path, renamed: Renamed) -> dict[str, tuple[int, Item]]:
     answers: dict[str, tuple[int, Item]] = {}
-    for line, values, problem in read_table(file, {"prompt", "completion", "instruction", "output"}, renamed):
+    for line, values, problem, _ in read_table(file, {"prompt", "completion", "instruction", "output"}, renamed):
         try:
             if problem:
                 raise ValueError(problem)
             values = keyed(values, renamed)
+            values = {"completion": values.get("output")} | values  # AlpacaEval's, beside an instruction.
+            if (asked := prompt_of(values)) is not None:
+                values |= in_context(values, asked)
         except ValueError as error:
             raise SetupError(f"{file} line {line}: {error}") from None
-        values = {"prompt": values.get("instruction"), "completion": values.get("output")} | values  # AlpacaEval's.
         item = validated(Item, {name: values.get(name) for name in _FIELDS}, f"{file} line {line}")
         if (prompt := repr(as_turns(item.prompt or "", "user"))) in answers:
             raise SetupError(f"{file} line {line}: its prompt is also on line {answers[prompt][0]}")

@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -42,9 +42,9 @@ def flash_kernel() -> Kernel:
     return varlen_attn  # torch 2.11 hands grouped heads to FlashAttention unasked.
 
 
-def has_flash_kernel(backbone: Backbone) -> bool:
+def has_flash_kernel(backbone: Backbone, autocast: bool = False) -> bool:
     softcap = getattr(backbone.config, "attn_logit_softcapping", None)
-    return has_fast_kernels(backbone.device) and backbone.dtype != torch.float32 and not softcap
+    return has_fast_kernels(backbone.device) and (autocast or backbone.dtype != torch.float32) and not softcap
 
 
 def compile_layers(backbone: Backbone, backend: str = "inductor") -> None:
@@ -55,10 +55,13 @@ def compile_layers(backbone: Backbone, backend: str = "inductor") -> None:
 
 @dataclass
 class VarlenAttention:
-    """Each run is a sequence whose queries are the last of its keys, as the kernel aligns them."""
+    """Each run is a sequence whose queries are the last of its keys, as the kernel aligns them.
+
+    With a `store`, keys and values outlive the batch. Without one, slots are the batch's own rows, as in training.
+    """
 
     kernel: Kernel
-    store: Tensor
+    store: Tensor | None
     most_queries: int
     most_keys: int
     ids: Tensor
@@ -71,8 +74,16 @@ class VarlenAttention:
     def __post_init__(self) -> None:
         self.query_edges, self.key_edges = self.query_edges.int(), self.key_edges.int()
 
+    @classmethod
+    def of(cls, kernel: Kernel, store: Tensor | None, runs: Sequence[Run], device: torch.device) -> Self:
+        most_queries, most_keys = (max(map(len, column)) for column in zip(*runs, strict=True))
+        return cls(kernel, store, most_queries, most_keys, *to_device(_arrays(runs), device))
+
     def __call__(self, layer: Layer, q_THD: Tensor, k_TGD: Tensor, v_TGD: Tensor) -> Tensor:
-        k, v = (stored.index_select(0, self.paths) for stored in keep(self.store, layer, self.slots, k_TGD, v_TGD))
+        # Under autocast, the rotation has left queries and keys in float32.
+        q_THD, k_TGD = q_THD.to(v_TGD.dtype), k_TGD.to(v_TGD.dtype)
+        stored = (k_TGD, v_TGD) if self.store is None else keep(self.store, layer, self.slots, k_TGD, v_TGD)
+        k, v = (tensor.index_select(0, self.paths) for tensor in stored)
         bounds = self.query_edges, self.key_edges, self.most_queries, self.most_keys
         window = (layer.window - 1 if layer.window else -1, 0)
         output: Tensor = self.kernel(q_THD.contiguous(), k, v, *bounds, scale=layer.scale, window_size=window)
@@ -92,8 +103,7 @@ class VarlenForward:
         self.backbone, self.store, self._kernel = backbone, store, kernel
 
     def __call__(self, runs: Sequence[Run]) -> Tensor:
-        most_queries, most_keys = (max(map(len, column)) for column in zip(*runs, strict=True))
-        return self.run(most_queries, most_keys, to_device(_arrays(runs), self.store.device))
+        return self.backbone.run_packed(VarlenAttention.of(self._kernel, self.store, runs, self.store.device))
 
     def run(self, most_queries: int, most_keys: int, tensors: Sequence[Tensor]) -> Tensor:
         return self.backbone.run_packed(VarlenAttention(self._kernel, self.store, most_queries, most_keys, *tensors))

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from rewardserve.client import Client
 from rewardserve.commands.score.output import Output, Stamp
-from rewardserve.commands.score.rows import FIELDS, Scorer
+from rewardserve.commands.score.rows import COLUMNS, Scorer
 from rewardserve.commands.score.schedule import by_prompt, in_order
 from rewardserve.data.tables import Renamed, check_renamed, read_table
 from rewardserve.errors import SetupError
@@ -23,8 +23,8 @@ log = logging.getLogger(__name__)
 
 def check_files(source: Path, output: Path | None, renamed: Renamed) -> None:
     """Before a model is loaded for nothing."""
-    check_renamed(renamed, FIELDS)
-    if next(read_table(source, FIELDS, renamed), None) is None:
+    check_renamed(renamed, COLUMNS)
+    if next(read_table(source, COLUMNS, renamed), None) is None:
         raise SetupError(f"{source} has no rows")
     if output and output.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx"):
         raise SetupError(f"the output is JSON Lines, so {output} is no name for it")
@@ -38,7 +38,7 @@ def score_file(source: Path, path: Path | None, renamed: Renamed, client: Client
     used = rewards_under(probe.model, models)
     schedule = by_prompt if normalize == "group" or any(each["kind"] == "pairwise" for each in used) else in_order
     routed_by = [each["by"] for each in used if "by" in each]
-    read, scorer = partial(read_table, source, FIELDS, renamed), Scorer(client, options, renamed, routed_by)
+    read, scorer = partial(read_table, source, COLUMNS, renamed), Scorer(client, options, renamed, routed_by)
     total = sum(1 for _ in read()) if sys.stderr.isatty() else None  # Only the progress bar needs it.
     with ExitStack() as stack:
         output = stack.enter_context(Output(path, Stamp(probe.model, options, renamed)))

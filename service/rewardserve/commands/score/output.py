@@ -76,10 +76,10 @@ class Output:
 
     def write(self, record: Record, added: Row) -> None:
         """A column of the row's own is never overwritten."""
-        columns = {_free_name(name, record.values): value for name, value in added.items()}
-        columns[_free_name("scored_by", record.values)] = self._scored_by
+        columns = {_free_name(name, record.stored): value for name, value in added.items()}
+        columns[_free_name("scored_by", record.stored)] = self._scored_by
         try:
-            self._file.write(json.dumps(record.values | columns, default=str).encode() + b"\n")
+            self._file.write(json.dumps(record.stored | columns, default=str).encode() + b"\n")
             self._file.flush()
         except OSError as error:
             raise self._failure(error) from None
@@ -95,10 +95,10 @@ class Output:
                 if not line.endswith(b"\n") and done:
                     break
                 row, [record] = json.loads(line), islice(records, 1)
-                if json.dumps({name: row[name] for name in record.values}) != json.dumps(record.values, default=str):
+                if json.dumps({name: row[name] for name in record.stored}) != json.dumps(record.stored, default=str):
                     raise ValueError
-                done, bad, length = done + 1, bad + (_free_name("error", record.values) in row), length + len(line)
-                if (earlier := row[_free_name("scored_by", record.values)]) != self._scored_by:
+                done, bad, length = done + 1, bad + (_free_name("error", record.stored) in row), length + len(line)
+                if (earlier := row[_free_name("scored_by", record.stored)]) != self._scored_by:
                     if not self._stamp.differs_only_in_fingerprint(earlier):
                         raise SetupError(
                             f"{self._path} was scored by {earlier}, and this is {self._scored_by}; {_ADVICE}"
@@ -122,8 +122,8 @@ class Output:
         for number, ((record, added), line) in enumerate(zip(scored, self._file, strict=False), start=1):
             row = json.loads(line)
             for name, tolerance in _TOLERANCES.items():
-                if not _close(row.get(_free_name(name, record.values)), added.get(name), tolerance):
-                    earlier = row[_free_name("scored_by", record.values)]
+                if not _close(row.get(_free_name(name, record.stored)), added.get(name), tolerance):
+                    earlier = row[_free_name("scored_by", record.stored)]
                     raise SetupError(
                         f"{self._path} was scored by {earlier}, and this is {self._scored_by}, "
                         f"which gives line {number} another {name}; {_ADVICE}"

@@ -9,6 +9,18 @@ from pydantic import ValidationError
 
 from rewardserve.api.requests import Item
 from rewardserve.client import Client, Result, ServerError
+from rewardserve.data.chats import as_messages
+from rewardserve.data.columns import (
+    CONTEXT,
+    PAIRED,
+    WHOLE,
+    Values,
+    chosen_and_rejected,
+    first_of,
+    in_context,
+    prompt_of,
+    split_sides,
+)
 from rewardserve.data.messages import decoded
 from rewardserve.data.tables import Record, Renamed, column_key, keyed
 from rewardserve.errors import describe
@@ -18,7 +30,27 @@ Row = dict[str, Any]
 Group = list[Row | str]
 """Items that must be in one request. In an item's place may stand what is wrong with its row."""
 
-FIELDS = tuple(Item.model_fields)
+COLUMNS = (*Item.model_fields, *CONTEXT, *PAIRED, *WHOLE)
+
+
+def item_of(values: Values) -> Row:
+    """A row has the fields of an item, or else a pair, or a whole conversation."""
+    item = {name: value for name, value in values.items() if name in Item.model_fields and value is not None}
+    if "completion" in item or "completions" in item:
+        if "prompt" not in item and (prompt := prompt_of(values)) is not None:
+            item["prompt"] = prompt
+    elif any(values.get(name) is not None for name in PAIRED):
+        good, bad = sides = chosen_and_rejected(values)
+        if isinstance(good, list) and isinstance(bad, list) and all(isinstance(each, str) for each in good):
+            item["completions"] = good + bad
+        else:
+            item |= split_sides(values, sides)
+    elif (whole := first_of(values, WHOLE)) is not None:
+        found = split_sides(values | dict.fromkeys(WHOLE), [as_messages(whole)])
+        item |= {"prompt": found["prompt"], "completion": found["completions"][0]}
+    if "prompt" in item:
+        item |= {name: value for name, value in in_context(values, item["prompt"]).items() if value is not None}
+    return item
 
 
 @dataclass(frozen=True)
@@ -34,7 +66,7 @@ class Scorer:
             return record.problem
         try:
             values = keyed(record.values, self.renamed)
-            item = {name: value for name, value in values.items() if name in FIELDS and value is not None}
+            item = item_of(values)
             routed = {key: values[column_key(key)] for key in self.routed_by if column_key(key) in values}
             if routed:
                 own = decoded(item.get("metadata") or {})
@@ -42,7 +74,7 @@ class Scorer:
             Item.model_validate(item)
         except ValidationError as error:
             return describe(error.errors())
-        except ValueError as error:
+        except (ValueError, TypeError) as error:
             return str(error)
         return item
 

@@ -1,11 +1,11 @@
-"""A PEFT LoRA adapter with its head, seen as the stock classifier that it merges into."""
+"""A PEFT LoRA adapter with its head, seen as the stock model that it merges into."""
 
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel, TokenizersBackend
+from transformers import AutoModel, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, TokenizersBackend
 
 from rewardserve.errors import SetupError
 from rewardserve.model.files import Folder, Report, left_random, read_tensors
@@ -13,7 +13,7 @@ from rewardserve.model.files import Folder, Report, left_random, read_tensors
 CONFIG_FILE = "adapter_config.json"
 _WEIGHTS_FILE = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
-_CLASSES = {"SEQ_CLS": "ForSequenceClassification", "TOKEN_CLS": "ForTokenClassification"}
+_CLASSES = {"SEQ_CLS": "ForSequenceClassification", "TOKEN_CLS": "ForTokenClassification", "CAUSAL_LM": "ForCausalLM"}
 _LAST_LAYERS = ("score", "classifier", "classifier.out_proj")
 
 
@@ -22,13 +22,13 @@ class Adapted(Folder):
         self.source, self.revision, self.path, self._adapter = adapter.source, adapter.revision, adapter.path, adapter
         options = adapter.read_json(CONFIG_FILE)
         if options.get("peft_type") != "LORA" or options.get("task_type") not in _CLASSES:
-            raise SetupError(f"{self.source} must be a LoRA adapter of task type SEQ_CLS or TOKEN_CLS")
+            raise SetupError(f"{self.source} must be a LoRA adapter of task type SEQ_CLS, TOKEN_CLS or CAUSAL_LM")
         self._task = options["task_type"]
         self._tensors = read_tensors(self.path / _WEIGHTS_FILE)
         heads = [self._tensors[key] for name in _LAST_LAYERS if (key := f"{_PREFIX}{name}.weight") in self._tensors]
-        if not heads:
-            raise SetupError(f"{self.source} holds no head; train it with the head in modules_to_save")
-        self._labels = len(heads[0])
+        if not (self.value_head_files if self._task == "CAUSAL_LM" else heads):
+            raise SetupError(f"{self.source} holds no head; train a classifier with its head in modules_to_save")
+        self._labels = len(heads[0]) if heads else 1
         try:
             self._base = Folder(base) if base else Folder(options["base_model_name_or_path"], options.get("revision"))
         except (SetupError, KeyError, TypeError) as error:
@@ -59,12 +59,17 @@ class Adapted(Folder):
         return [*self._adapter.description_files, *self._base.description_files]
 
     def tensor(self, name: str) -> Tensor | None:
-        return self._tensors[_PREFIX + name] if _PREFIX + name in self._tensors else self._base.tensor(name)
+        apart = (found[name] for file in self.value_head_files if (found := read_tensors(file, name)))
+        own = next(apart, self._tensors.get(_PREFIX + name))
+        return self._base.tensor(name) if own is None else own
 
     def load_weights(self, model_class: Any, **options: Any) -> tuple[PreTrainedModel, Report]:
         import peft  # Late, since it is slow to import.
 
-        model, report = self._base.load_weights(model_class, **{"num_labels": self._labels} | options)
+        # A language model's adapter names its layers as they lie in that, whichever class is wanted.
+        of_language_model = self._task == "CAUSAL_LM"
+        loader = AutoModelForCausalLM if of_language_model else model_class
+        model, report = self._base.load_weights(loader, **{"num_labels": self._labels} | options)
         model.config.get_text_config().pad_token_id = getattr(self.config.get_text_config(), "pad_token_id", None)
         try:
             adapted: Any = peft.get_peft_model(model, peft.PeftConfig.from_pretrained(str(self.path)))
@@ -74,4 +79,9 @@ class Adapted(Folder):
         if astray := [*result.unexpected_keys, *(name for name in result.missing_keys if "lora_" in name)]:
             raise SetupError(f"{self.source} does not fit {self._base.source}, at {astray[0]}")
         missing = [name for name in left_random(report) if _PREFIX + name not in self._tensors]
-        return adapted.merge_and_unload().eval(), report | {"missing_keys": missing, "mismatched_keys": []}
+        merged = adapted.merge_and_unload().eval()
+        if of_language_model:
+            if model_class is not AutoModel:
+                raise SetupError(f"{self.source} is a language model's adapter; merge it into its base to train on")
+            merged, missing = merged.base_model, [name for name in missing if not name.startswith("lm_head.")]
+        return merged, report | {"missing_keys": missing, "mismatched_keys": []}

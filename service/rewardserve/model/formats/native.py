@@ -1,5 +1,6 @@
 """What rewardtrain writes: a stock transformers folder, or a head alone, and rewardserve.json."""
 
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -15,6 +16,7 @@ from rewardserve.model.spec import Spec
 
 SPEC_FILE = "rewardserve.json"
 HEAD_FILE = "head.safetensors"
+CARD_FILE = "README.md"
 
 
 class FrozenBackbone(Strict):
@@ -37,7 +39,7 @@ def read(folder: Folder, stated: Recipe, moved_to: str | None) -> Checkpoint:
         if getattr(stated, name) not in (None, recorded := getattr(manifest, name, None)):
             raise SetupError(f"{folder.source} was trained with {name} {recorded!r}, and that cannot be changed")
     if (frozen := manifest.backbone) is None:
-        return Checkpoint(manifest, folder, family="rewardtrain")
+        return Checkpoint(manifest, folder, family="rewardtrain", held_out=_held_out(folder))
     advice = "set this reward's `backbone` to where the one that it was trained on is"
     try:
         backbone = Folder(moved_to) if moved_to else Folder(frozen.source, frozen.revision)
@@ -46,7 +48,16 @@ def read(folder: Folder, stated: Recipe, moved_to: str | None) -> Checkpoint:
     if backbone.fingerprint != frozen.fingerprint:
         raise SetupError(f"{backbone.source} has other weights than {folder.source} was trained on; {advice}")
     file = folder.path / HEAD_FILE
-    return Checkpoint(manifest, backbone, lambda _: _read_head(file), file, family="rewardtrain")
+    return Checkpoint(
+        manifest, backbone, lambda _: _read_head(file), file, family="rewardtrain", held_out=_held_out(folder)
+    )
+
+
+def _held_out(folder: Folder) -> float | None:
+    """From the settings that the model card lists. A model that was trained further also has a line of its own."""
+    card = file.read_text("utf-8", "replace") if (file := folder.path / CARD_FILE).is_file() else ""
+    shares = re.findall(r"^(?:validation|held_out_before) = (0(?:\.\d+)?|\d(?:\.\d+)?e-\d+)$", card, re.MULTILINE)
+    return 0 if re.search("^validation_data = ", card, re.MULTILINE) else min(map(float, shares), default=None)
 
 
 def _read_head(file: Path) -> nn.Module:

@@ -62,7 +62,7 @@ class Renderer:
             rendered = self._fit(draft, truncate, abandoned)
         if not len(rendered.positions) or rendered.positions[0] < 0:
             raise ItemError("the text gives no token to score")
-        if self.spec.objectives:
+        if self.spec.is_gated:
             return self._with_gate(rendered)
         if sample.every_token and self.spec.kind in ("orm", "value"):
             return at_every_token(rendered)

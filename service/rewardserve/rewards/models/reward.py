@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from threading import Event
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from rewardserve.config import ScoreOptions
 from rewardserve.data.sample import Completion, Sample, Steps
 from rewardserve.engine.protocol import Engines, LoadedModel, check_size
-from rewardserve.errors import ItemError
+from rewardserve.errors import ItemError, SetupError
 from rewardserve.model.arrays import Floats, Ints, ints
 from rewardserve.model.rendered import Rendered
 from rewardserve.model.rendering.renderer import Renderer
@@ -35,11 +35,19 @@ class ModelReward:
         self.fingerprint = fingerprint(settings, loaded.fingerprint)
         self.kind: str = loaded.spec.kind
         self.renderer = Renderer(loaded.tokenizer.value, loaded.spec, loaded.max_length)
-        self._loaded, self._engines, self._rendering = loaded, engines, rendering
+        self._spec, self._loaded, self._engines, self._rendering = loaded.spec, loaded, engines, rendering
+
+    def weigh(self, objectives: Mapping[str, float]) -> None:
+        """The score becomes the weighted sum of these. The others count for nothing."""
+        if unknown := [name for name in objectives if name not in self._spec.objectives]:
+            known = ", ".join(self._spec.objectives) or "none"
+            raise SetupError(f"objectives: its checkpoint has no {unknown[0]!r}; it has {known}")
+        weights = tuple(objectives.get(name, 0.0) for name in self._spec.objectives)
+        self._spec = self._spec.model_copy(update={"objective_weights": weights})
 
     def describe(self) -> dict[str, Any]:
-        spec = self.renderer.spec
-        shown = {"rendering", "classes", "step_marker", "step_separator", "objectives", "system"}
+        spec = self._spec
+        shown = {"rendering", "classes", "step_marker", "step_separator", "objectives", "objective_weights", "system"}
         return {
             **spec.model_dump(include=shown, exclude_defaults=True),
             **self.facts,
@@ -79,7 +87,7 @@ class ModelReward:
             elif isinstance(rows := next(outputs), ItemError):
                 scores.append(rows)
             else:
-                scores.append(read_out(self.renderer.spec, item, rows[:, self._loaded.columns], options))
+                scores.append(read_out(self._spec, item, rows[:, self._loaded.columns], options))
             if count % _TURN == 0:
                 await asyncio.sleep(0)
         seconds = {"tokenize": tokenize_seconds, "queue": done.queue_seconds}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Self
 
-from pydantic import model_validator
+from pydantic import Field, FiniteFloat, model_validator
 
 from rewardserve.config import ModelOptions
 from rewardserve.engine.protocol import ModelSource
@@ -18,6 +18,8 @@ class Settings(RewardSettings, ModelOptions):
     """A folder or a Hugging Face id."""
     backbone: str | None = None
     """Where the model under a head or an adapter is now, if it has moved."""
+    objectives: dict[str, FiniteFloat] | None = Field(None, min_length=1)
+    """For a checkpoint with several: the weights of those that make the score, in place of its own."""
 
     @model_validator(mode="after")
     def _check_one_scale(self) -> Self:
@@ -35,6 +37,8 @@ class Settings(RewardSettings, ModelOptions):
 
     def build(self, name: str, model: "ModelReward | None", parts: Mapping[str, Reward]) -> Reward:
         assert model
+        if self.objectives:
+            model.weigh(self.objectives)
         if self.standardize:
             mean, std = model.facts["moments"]
             model.settings = self.model_copy(update={"mean": mean, "std": std})

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from rewardserve.data.messages import Message, Part
-from rewardserve.data.sample import common_start
+from rewardserve.data.messages import Message, Part, decoded
+from rewardserve.data.sample import common_start, completion_start
 
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_call": "assistant"}
 _HH_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
@@ -19,18 +19,40 @@ def as_messages(side: Any) -> Any:
     return side
 
 
+def is_whole(side: Any) -> bool:
+    """Whether it is messages from a conversation's start, as against a reply."""
+    opening = side[0] if side and isinstance(side, list) else None
+    return isinstance(opening, dict) and opening.get("role") in ("system", "developer", "user")
+
+
+def is_transcript(side: Any) -> bool:
+    """As in Anthropic's HH."""
+    return isinstance(side, str) and bool(_HH_TURN.match(side))
+
+
 def split_prompt(sides: list[Any]) -> tuple[Any, list[Any]]:
-    """What two whole conversations start with, and the rest of each."""
-    if all(isinstance(side, str) and _HH_TURN.match(side) for side in sides):
+    """The prompt of one or two whole conversations, and the rest of each."""
+    if all(map(is_transcript, sides)):
         sides = list(map(_transcript, sides))
+    if len(sides) == 1:
+        return _split_last_reply(sides[0])
     shared = common_start(*sides)
     if isinstance(sides[0], str):  # Back to where a word ends.
         shared = max(sides[0].rfind(" ", 0, shared), sides[0].rfind("\n", 0, shared), 0)
     else:
         shared = min(shared, *(len(side) - 1 for side in sides))
     if not shared:
-        raise ValueError("it lacks a prompt, and chosen and rejected do not start alike; see --columns")
+        raise ValueError("it lacks a prompt, and its two sides do not start alike; see --columns")
     return sides[0][:shared], [side[shared:] for side in sides]
+
+
+def _split_last_reply(messages: Any) -> tuple[Any, list[Any]]:
+    if not is_whole(messages):
+        raise ValueError("it lacks a prompt; name its column with --columns prompt=NAME")
+    start = completion_start(list(map(Message.model_validate, messages)))
+    if messages[start]["role"] != "assistant":
+        raise ValueError("its messages do not end with the assistant's reply")
+    return messages[:start], [messages[start:]]
 
 
 def _transcript(text: str) -> list[dict[str, str]]:
@@ -40,11 +62,21 @@ def _transcript(text: str) -> list[dict[str, str]]:
 
 
 def _message(turn: dict[str, Any]) -> dict[str, Any]:
-    role, content = str(turn.get("role") or turn["from"]).lower(), turn.get("content", turn.get("value"))
+    if not (role := str(turn.get("role") or turn.get("from") or "").lower()):
+        raise ValueError("one of its messages has no role")
+    content = turn.get("content", turn.get("value"))
     if isinstance(content, list):
         content = list(map(_part, content))
     known = {name: value for name, value in turn.items() if name in Message.model_fields and value is not None}
+    if role == "function_call" and (calls := _calls(content)):
+        known, content = known | {"tool_calls": calls}, None
     return known | {"role": _ROLES.get(role, role), "content": content}
+
+
+def _calls(content: Any) -> list[Any] | None:
+    """ShareGPT writes one or several as JSON."""
+    calls = found if isinstance(found := decoded(content), list) else [found]
+    return calls if all(isinstance(call, dict) and "name" in call for call in calls) else None
 
 
 def _part(part: Any) -> Any:

@@ -1,0 +1,94 @@
+"""The shapes that labelled data comes in. Each is known by its columns, and gives the fields of a `Row`."""
+
+from collections.abc import Callable, Sequence
+from itertools import product
+
+from rewardserve.data.columns import CONTEXT, PAIRED, PROMPTS, WHOLE, Values, in_context, is_blank, prompt_of
+from rewardserve.data.messages import decoded
+from rewardtrain.data.rows import Row
+from rewardtrain.data.shapes import answers, pairs, steps
+
+Shape = Callable[[Values], Values]
+
+
+def _listed(values: Values) -> Values:
+    """In TRL's rows with `labels`, the completions are one solution's steps."""
+    return (answers.group if values.get("labels") is None else steps.labelled_steps)(values)
+
+
+_MEDIA = ("images", "image", "videos", "audios")
+_ONE_ANSWER = (*answers.ANSWERS, *WHOLE)
+_SHARED = {"label", "labels", "history", "context", "question"}
+_SHAPES: list[tuple[set[str], Shape]] = [
+    ({"chosen"}, pairs.chosen),
+    ({"chosen_messages"}, pairs.chosen),
+    ({"conversation_a", "conversation_b", "winner"}, pairs.battle),
+    ({"response_a", "response_b", "winner"}, pairs.battle),
+    ({"response_a", "response_b", "label"}, pairs.judgebench),
+    ({"response_1", "response_2", "preference_strength"}, pairs.helpsteer2),
+    ({"context", "response1", "response2", "overall_preference"}, pairs.helpsteer3),
+    ({"history", "human_ref_a", "human_ref_b", "labels"}, pairs.shp),
+    ({"output_1", "output_2", "label"}, pairs.llmbar),
+    ({"prediction_1", "preference", "passages"}, pairs.qa_feedback),
+    ({"steps", "label"}, steps.first_wrong_step),
+    ({"steps", "mistake_index"}, steps.first_wrong_step),
+    ({"completions"}, _listed),
+    *(
+        (set(names), answers.one_answer)
+        for names in product(_ONE_ANSWER, (*answers.GRADES, *answers.RATINGS, *answers.SCORES))
+    ),
+    ({"question", "label"}, steps.prm800k),
+    ({"question", "ground_truth"}, answers.graded_solutions),
+    ({"question", "answer"}, answers.gsm8k),
+]
+COLUMNS = {*PAIRED, *PROMPTS, *(name for names, _ in _SHAPES for name in names)}
+"""Those that a shape is known by."""
+FURTHER_COLUMNS = {
+    *("id", "subset", "domain", "source", "turn", "chat_template_kwargs", "reference", *CONTEXT, *_MEDIA),
+    *("margin", "num_correct", *(name for names in pairs.RATED_PAIRS for name in names)),
+    *("ratings", "scores", "ranks", "pairs", "final_answer_correct", "target"),
+    *("prediction_2", "prediction_3", "prediction_4"),
+}
+
+
+def to_row(values: Values, line: int, objectives: Sequence[str] = ()) -> Row:
+    """`objectives` are the columns, or UltraFeedback's aspects, that are wanted as its `attributes`."""
+    if media := [name for name in _MEDIA if not is_blank(decoded(values.get(name)))]:
+        raise ValueError(f"it has {media[0]}, and only text is read; to go without them, give --columns {media[0]}=")
+    subset, row_id = values.get("domain") or values.get("subset"), values.get("id")
+    fields = {name: values.get(name) for name in ("chat_template_kwargs", "reference")}
+    fields |= {"line": line, "subset": str(subset) if subset else None, "id": None if is_blank(row_id) else str(row_id)}
+    fields |= _shape_of(values, objectives)(values)
+    if is_blank(prompt := fields["prompt"] if "prompt" in fields else prompt_of(values)):
+        empty = [f"its {name} is empty" for name in (*PROMPTS, "context", "history") if name in values]
+        raise ValueError(empty[0] if empty else "it lacks a prompt; name its column with --columns prompt=NAME")
+    fields["attributes"] = _attributes(values, fields.get("attributes"), objectives)
+    row = Row.model_validate(fields | in_context(values, prompt))
+    if row.completions and not row.is_judged:
+        raise ValueError("its completions have no labels, ratings, scores, ranks, pairs or correct")
+    return row
+
+
+def _shape_of(values: Values, objectives: Sequence[str]) -> Shape:
+    """Where rows of several shapes share a table, each has empty cells in the others' columns."""
+    known = [({answer, name}, answers.one_answer) for answer in _ONE_ANSWER for name in objectives]
+    possible = [(names, shape) for names, shape in (*_SHAPES, *known) if names <= values.keys()]
+    if not possible:
+        advice = "say which is which, as in --columns prompt=question,chosen=good,rejected=bad"
+        raise ValueError(f"its columns, {', '.join(values)}, are no known shape; {advice}")
+    filled = {name for name, value in values.items() if not is_blank(value)}
+    # A row that has part of an earlier shape is a faulty one of those, so columns that several share do not count.
+    return next((shape for names, shape in possible if filled & (names - _SHARED)), possible[0][1])
+
+
+def _attributes(values: Values, aspects: Values | None, objectives: Sequence[str]) -> Values:
+    """An answer that was not rated for one has None."""
+    found = {}
+    for name in objectives:
+        if aspects is not None:
+            found[name] = aspects.get(name) or [None] * len(values["completions"])
+        elif name not in values:
+            raise ValueError(f"it lacks the column {name!r}, which --objectives names")
+        else:
+            found[name] = given if isinstance(given := decoded(values[name]), list) else [answers.number(values, name)]
+    return found

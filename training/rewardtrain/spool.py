@@ -1,0 +1,32 @@
+"""A list that lies in a file, since a million rows outgrow memory."""
+
+import pickle
+from array import array
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Spool(Generic[T]):
+    """It holds nothing open, so that any process which has the file can be handed it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._ends = path, array("q", [0])
+
+    @contextmanager
+    def filling(self) -> Iterator[Callable[[bytes], None]]:
+        """Gives a function that appends a pickled entry."""
+        with self.path.open("wb") as file:
+            yield lambda pickled: self._ends.append(self._ends[-1] + file.write(pickled))
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, number: int) -> T:
+        with self.path.open("rb", buffering=0) as file:
+            file.seek(self._ends[number])
+            entry: T = pickle.loads(file.read(self._ends[number + 1] - self._ends[number]))
+        return entry
