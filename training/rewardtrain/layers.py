@@ -39,16 +39,19 @@ class Layers:
     def can_recompute(self) -> bool:
         return bool(self._plain) and not self.is_recomputed
 
-    def recompute(self) -> None:
-        """From now on, only each layer's input is kept for the backward pass."""
-        self.is_recomputed = True
+    def recompute(self, is_on: bool = True) -> None:
+        """While it is on, only each layer's input is kept for the backward pass."""
+        self.is_recomputed = is_on
         self._wrap()
 
     def compile(self, backend: Any) -> None:
         """Fuses the elementwise work on each side of attention. With no `backend`, undoes that."""
         self._backend = backend
-        if backend:  # DDP would cut each graph at its buckets, and a layer is small enough as it is.
+        if backend:
+            # DDP would cut each graph at its buckets, and a layer is small enough as it is.
             torch._dynamo.config.optimize_ddp = False
+            # Validation, sharding and LoRA's first layer each need graphs of their own, and torch stops at eight.
+            torch._dynamo.config.recompile_limit = 32
         self._wrap()
 
     def _wrap(self) -> None:

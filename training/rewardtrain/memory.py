@@ -1,4 +1,4 @@
-"""How many tokens a pass can have on a GPU. It is an estimate, and a pass that still runs out is split."""
+"""How many tokens a pass has. On a GPU it is an estimate, and a pass that still runs out is split."""
 
 from dataclasses import dataclass
 
@@ -8,11 +8,13 @@ from torch import Tensor, nn
 
 from rewardserve.backends.backbone import Backbone
 from rewardserve.model.rendered import Rendered
-from rewardtrain.layers import autocast, layers_of
+from rewardtrain.layers import Layers, autocast, layers_of
 from rewardtrain.settings import Settings
 
 # The rest is for the allocator's gaps, and for the keys that each completion gathers from its prompt.
 _USABLE = 0.85
+# Passes of these sizes keep each device busy, so larger ones would only take memory.
+_CPU_TOKENS, _MOST_GPU_TOKENS = 512, 32_768
 _PROBE_TOKENS = 16
 # The logits in bfloat16, and in float32 their log-softmax and two gradients.
 _BYTES_FOR_EACH_LOGIT = 14
@@ -31,7 +33,21 @@ class Needs:
         return int(max(1, room // (self.recomputed_token if recomputed else self.token)))
 
 
+def size_passes(
+    objective: nn.Module, backbone: Backbone, layers: Layers, settings: Settings, largest: int, processes: int
+) -> int:
+    """Also turns gradient checkpointing on, if the `largest` example needs it."""
+    if (free := free_memory(backbone.device)) is None:
+        return settings.pass_tokens or max(_CPU_TOKENS, largest)  # That one sets the peak of memory in any case.
+    layers.recompute(False)
+    needs = needs_of(objective, backbone, settings, processes)
+    is_cramped = layers.can_recompute and needs.tokens_in(free, recomputed=False) < largest
+    layers.recompute(settings.gradient_checkpointing or is_cramped)
+    return settings.pass_tokens or min(needs.tokens_in(free, layers.is_recomputed), _MOST_GPU_TOKENS)
+
+
 def needs_of(objective: nn.Module, backbone: Backbone, settings: Settings, processes: int) -> Needs:
+    """The activations are measured, on the path that the backbone is on."""
     trained = sum(weight.numel() for weight in objective.parameters() if weight.requires_grad)
     # For each trained weight: its gradient and AdamW's two moments. FSDP shards those and the weight too, and DDP
     # keeps a copy of the gradient.
@@ -46,7 +62,7 @@ def needs_of(objective: nn.Module, backbone: Backbone, settings: Settings, proce
 
 
 def free_memory(device: torch.device) -> float | None:
-    """None on a CPU, where small passes are as fast as any."""
+    """None on a CPU."""
     if device.type != "cuda":
         return None
     torch.cuda.empty_cache()

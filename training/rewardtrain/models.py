@@ -21,11 +21,11 @@ from rewardserve.model.classifiers import linear_head
 from rewardserve.model.files import Folder
 from rewardserve.model.formats import native
 from rewardserve.model.heads import saved
-from rewardtrain import memory
 from rewardtrain.course import Course
 from rewardtrain.frozen import StoredFeatures
 from rewardtrain.layers import Layers
 from rewardtrain.lora import add_lora
+from rewardtrain.memory import size_passes
 from rewardtrain.objective import LanguageHead, Objective
 from rewardtrain.paths import choose_path
 from rewardtrain.products import use_onednn
@@ -33,9 +33,6 @@ from rewardtrain.settings import Settings
 from rewardtrain.start import Start
 
 log = logging.getLogger(__name__)
-
-# Passes of these sizes keep each device busy, so larger ones would only take memory.
-_CPU_PASS_TOKENS, _MOST_GPU_PASS_TOKENS = 512, 32_768
 
 
 class Trainee(NamedTuple):
@@ -63,12 +60,14 @@ def whole_model(start: Start, settings: Settings, course: Course, arguments: Tra
     # torch's default, MKL, leaves an AMD CPU's AVX-512 unused. With AVX2 alone it is a little ahead.
     if device.type == "cpu" and not settings.bf16 and onednn.AVX512:
         use_onednn(model.base_model)
-    objective, layers = (
-        Objective(backbone, head, spec, settings, course.length_slope, language).eval(),
-        Layers(backbone),
-    )
-    tokens = _size_passes(objective, backbone, layers, settings, int(course.sizes["tokens"].max()), arguments)
+    objective = Objective(backbone, head, spec, settings, course.length_slope, language).eval()
+    layers = Layers(backbone)
+    if settings.gradient_checkpointing and not layers.can_recompute:
+        raise SetupError(f"{settings.model} has no layers that --gradient-checkpointing knows")
+    layers.recompute(settings.gradient_checkpointing)
     path = choose_path(backbone, layers, probe_items(base.tokenizer, base.max_length, device), settings)
+    largest = int(course.sizes["tokens"].max())
+    tokens = size_passes(objective, backbone, layers, settings, largest, arguments.world_size)
     checkpointing = ", with gradient checkpointing" * layers.is_recomputed
     log.info("on the %s path, in passes of up to %d tokens%s", path, tokens, checkpointing)
 
@@ -88,23 +87,6 @@ def whole_model(start: Start, settings: Settings, course: Course, arguments: Tra
         native.write_spec(output, spec)
 
     return Trainee(objective, save, gather, layers, tokens)
-
-
-def _size_passes(
-    objective: Objective, backbone: Backbone, layers: Layers, settings: Settings, largest: int, on: TrainingArguments
-) -> int:
-    """Gives a pass's tokens, and turns gradient checkpointing on if it is asked for or the `largest` row needs it."""
-    if settings.gradient_checkpointing and not layers.can_recompute:
-        raise SetupError(f"{settings.model} has no layers that --gradient-checkpointing knows")
-    # The largest example sets the peak of memory in any case.
-    tokens, recomputed = max(_CPU_PASS_TOKENS, largest), settings.gradient_checkpointing
-    if (free := memory.free_memory(on.device)) is not None:
-        needs = memory.needs_of(objective, backbone, settings, on.world_size)
-        recomputed |= layers.can_recompute and needs.tokens_in(free, recomputed=False) < largest
-        tokens = min(needs.tokens_in(free, recomputed), _MOST_GPU_PASS_TOKENS)
-    if recomputed:
-        layers.recompute()
-    return settings.pass_tokens or tokens
 
 
 def frozen_head(start: Start, settings: Settings, course: Course, arguments: TrainingArguments) -> Trainee:

@@ -17,8 +17,8 @@ from rewardtrain.settings import Settings
 log = logging.getLogger(__name__)
 
 COMPILER = "inductor"
-# Of their size, for features and for gradients. In bfloat16 both sides round, and a wrong kernel is off by far more.
-_TOLERANCES = {False: (1e-4, 1e-2), True: (0.1, 0.25)}
+# Of their size, for features and for gradients. In bfloat16 both sides round: SmolLM2's then differ by 0.01 and 0.04.
+_TOLERANCES = {False: (1e-4, 1e-2), True: (0.06, 0.2)}
 
 
 def choose_path(backbone: Backbone, layers: Layers, probes: list[Rendered], settings: Settings) -> str:
