@@ -190,8 +190,10 @@ def test_armorm(tmp_path):
         gate = made.layer(f"gating.layers.{n}", gate.relu() if n else gate)
     weights = (gate / 10).softmax(-1) * made.head["gating.logit_scale"]
     objectives = made.layer("regression_layer", hidden[-1])
-    with serving(tmp_path) as server:
-        reply = server.ask(prompt=prompt, completion=ANSWER)
+    again = {"path": str(tmp_path), "objectives": {"helpsteer-verbosity": -2}}
+    with serving({"own": tmp_path, "again": again}) as server:
+        reply, weighed = (server.ask(model=name, prompt=prompt, completion=ANSWER) for name in ("own", "again"))
+    assert weighed["scores"] == approx([-2 * objectives[4].item()], abs=1e-4)
     assert reply["scores"] == approx([(weights @ (objectives @ made.head["reward_transform_matrix"])).item()], abs=1e-4)
     shown = reply["details"][0]["objectives"]
     assert list(shown.values()) == approx(objectives.tolist(), abs=1e-4) and list(shown)[10] == "beavertails-is_safe"

@@ -30,13 +30,16 @@ class Passes:
         self._running: list[int] = []
         self._has_run = 0
         """The tokens of the largest pass whose backward has fitted."""
-        self._is_exchanging = False
+        self._is_exchanging, self._is_first = False, True
 
     def learn(self, model: Any, step: Ints) -> Tensor:
         """Leaves the gradient of the step's mean loss in the weights of every process. Gives this one's tally."""
         # Processes take the mean of their gradients, and we want the mean over terms.
         scale = self._accelerator.num_processes / int(self._course.sizes["terms"][step].sum())
-        return self._until_it_fits(model, lambda: self._learn(model, self._plan(step), scale))
+        tally = self._until_it_fits(model, lambda: self._learn(model, self._plan(step), scale))
+        if self._is_first:  # The optimizer takes its memory only now, so what has fitted may not fit again.
+            self._is_first, self._has_run = False, 0
+        return tally
 
     @torch.no_grad()
     def measure(self, model: Any, step: Ints) -> Tensor:

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from rewardserve.data.chats import as_messages
-from rewardserve.data.columns import WHOLE, Values, first_of, prompt_of, split_sides
+from rewardserve.data.columns import WHOLE, Values, first_of, is_blank, prompt_of, split_sides
 from rewardserve.data.tables import column_key
 
 ANSWERS = ("completion", "response", "output", "answer")
@@ -100,7 +100,9 @@ def gsm8k(values: Values) -> Values:
 
 def number(values: Values, *names: str) -> float | None:
     """From the first of these columns that is filled."""
+    if (name := next((name for name in names if not is_blank(values.get(name))), None)) is None:
+        return None
     try:
-        return None if (given := first_of(values, names)) is None else float(given)
+        return float(values[name])
     except (ValueError, TypeError):
-        raise ValueError(f"{next(name for name in names if values.get(name))}: should be a number") from None
+        raise ValueError(f"{name}: should be a number, as in 3.5, or empty; it is {values[name]!r:.40}") from None
