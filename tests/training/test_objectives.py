@@ -282,6 +282,8 @@ def test_objectives_are_learnt_served_and_weighed_again(tmp_path, folders, froze
     ]
     rows = [{"instruction": "?", "completions": answers}]
     first = history(train(tmp_path, "bt", path, rows, epochs=1, output=tmp_path / "more", **options))[0]
+    with pytest.raises(SetupError, match="has a rating for 'honesty'"):
+        train(tmp_path, "bt", path, rows, objectives="helpfulness=1,honesty=1", output=tmp_path / "none")
     errors = torch.stack([said[0][0] - 1, said[0][1] - 5, said[2][0] - 2])
     assert first["loss"] == approx(errors.square().mean().item(), abs=1e-3)
 

@@ -13,14 +13,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from rewardserve.errors import ItemError, SetupError
 from rewardserve.model.arrays import Ints
 from rewardtrain.data.groups import groups_of, joined
 from rewardtrain.examples import Example, ExampleMaker
 from rewardtrain.logistic import fit_logistic
-from rewardtrain.parallel import in_parallel
+from rewardtrain.parallel import in_parallel, progress_of
 from rewardtrain.split import Split
 from rewardtrain.spool import Spool
 
@@ -56,6 +55,8 @@ class _Packed(NamedTuple):
     pairs: int
     leads: dict[float, float]
     """The weight of its wins, by the winner's lead in length."""
+    rated: set[int]
+    """The objectives that it has a rating for."""
 
 
 class _Made(NamedTuple):
@@ -72,6 +73,7 @@ class _Part:
         self.digest, self.rows, self.used, self.pairs = hashlib.sha256(), 0, 0, 0
         self.dropped: Counter[str] = Counter()
         self.leads: Counter[float] = Counter()
+        self.rated: set[int] = set()
 
     def add(self, made: _Made, way: _Packed | str | None) -> None:
         self.rows += made.rows
@@ -82,6 +84,7 @@ class _Part:
             self.used, self.pairs = self.used + made.rows, self.pairs + way.pairs
             self.digest.update(way.content)
             self.leads.update(way.leads)
+            self.rated |= way.rated
 
     @property
     def account(self) -> str:
@@ -104,7 +107,7 @@ def make_course(split: Split, maker: ExampleMaker, file: Path) -> Course:
         compared = maker.renderer.spec.kind == "bt"
         groups = (numbers[own] for own in groups_of(split.facts["group"][numbers])) if compared else numbers[:, None]
         make, chance = partial(_make, split, maker, source, bool(flip)), random.Random(settings.seed)
-        progress = tqdm(desc="rendering", total=len(numbers), unit=" rows", disable=None, delay=1)
+        progress = progress_of("rendering", total=len(numbers))
         with progress, closing(in_parallel(make, groups)) as results:
             for made in results:
                 part.add(made, way := made.ways[chance.random() < flip] if made.ways else None)
@@ -118,6 +121,8 @@ def make_course(split: Split, maker: ExampleMaker, file: Path) -> Course:
         rest = np.fromiter(kept(held_out, split.held_out, settings.validation_data or settings.data, 0), _SIZES)
     if not len(first):
         raise SetupError(f"{settings.data} has no row to train on: {training.account}, and {held_out.rows} held out")
+    if unrated := [name for place, name in enumerate(settings.objectives) if place not in training.rated]:
+        raise SetupError(f"--objectives: no training row of {settings.data} has a rating for {unrated[0]!r}")
     accounts = {"Trained on": training.account, "Validated on": held_out.account}
     sizes, digest = np.concatenate([first, rest]), training.digest.hexdigest()
     return Course(examples, sizes, len(first), maker.three_valued, digest, training.length_slope, accounts)
@@ -144,4 +149,5 @@ def _pack(example: Example, line: int, place: float) -> _Packed:
         for better, worse in zip(*shares.nonzero(), strict=True):  # Rounded, so that there are few of them.
             leads[round(float(example.lengths[better] - example.lengths[worse]), 3)] += float(shares[better, worse])
     sizes = example.tokens, longest, reads, example.terms, line, place
-    return _Packed(pickle.dumps(example), example.content, sizes, example.pairs, dict(leads))
+    rated = set() if example.ratings is None else set(np.isfinite(example.ratings).nonzero()[1].tolist())
+    return _Packed(pickle.dumps(example), example.content, sizes, example.pairs, dict(leads), rated)

@@ -97,8 +97,7 @@ def frozen_head(start: Start, settings: Settings, course: Course, arguments: Tra
     model = weights.model
     assert model is not None
     # A bias cancels in a pair's difference, and transformers' sequence classifiers have none.
-    has_bias = spec.kind != "bt" or bool(spec.objectives)
-    head = nn.Linear(model.config.get_text_config().hidden_size, spec.outputs, has_bias, device)
+    head = nn.Linear(model.config.get_text_config().hidden_size, spec.outputs, bias=spec.kind != "bt", device=device)
     for weight in head.parameters():
         nn.init.zeros_(weight)
     start.keep_head(model, head)

@@ -1,12 +1,15 @@
 """A map over all the cores that reads only a little ahead of its caller."""
 
 import multiprocessing
+import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
 from typing import Any, TypeVar
+
+from tqdm import tqdm
 
 from rewardserve.errors import SetupError
 from rewardserve.processes.child import follow_parent, usable_cores
@@ -42,6 +45,12 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, 
         raise SetupError("a process that prepares the rows has died; was there too little memory?") from None
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def progress_of(work: str, **options: Any) -> "tqdm[Any]":
+    """Shown once the work has taken a while, and in a job's log only now and then."""
+    seconds = 1 if sys.stderr.isatty() else 15
+    return tqdm(desc=work, unit=" rows", delay=seconds, mininterval=seconds, maxinterval=2 * seconds, **options)
 
 
 def _begin(function: Callable[[Any], Any]) -> None:

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from rewardserve.data.chats import is_whole
 from rewardserve.data.columns import CONTEXT, first_of
@@ -20,7 +19,7 @@ from rewardserve.model.arrays import Ints
 from rewardtrain.data import Problem, checked, parse, read_records
 from rewardtrain.data.groups import group_key
 from rewardtrain.data.rows import Row
-from rewardtrain.parallel import in_parallel
+from rewardtrain.parallel import in_parallel, progress_of
 from rewardtrain.settings import Settings
 from rewardtrain.spool import Spool
 
@@ -53,8 +52,7 @@ def read_split(settings: Settings, file: Path, is_of_first_release: bool = False
     def read(source: str, split: str | None) -> Iterator[tuple[Any, ...]]:
         records = read_records(source, settings.model_copy(update={"split": split}), objectives)
         with closing(in_parallel(digest, (record._replace(raw=None) for record in records))) as results:
-            shown = tqdm(results, "reading", unit=" rows", disable=None, delay=1)
-            for pickled, facts in checked(filter(is_kept, shown), source):
+            for pickled, facts in checked(filter(is_kept, progress_of("reading", iterable=results)), source):
                 append(pickled)
                 yield facts
 

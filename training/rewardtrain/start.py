@@ -34,8 +34,10 @@ class Start:
             old = [module for module in self.earlier.load_head(model).modules() if isinstance(module, nn.Linear)]
             try:
                 [layer] = old
-                # A bias cancels in a pair's difference, so a bt's head need not have one.
-                head.load_state_dict(layer.state_dict(), strict=self.spec.kind != "bt")
+                weights = layer.state_dict()
+                if self.spec.kind == "bt" and getattr(head, "bias", None) is None:
+                    weights.pop("bias", None)  # It cancels in a pair's difference.
+                head.load_state_dict(weights)
             except (ValueError, RuntimeError):
                 raise SetupError(
                     f"the head of {self.folder.source} is not one plain layer, so it cannot go on"
