@@ -170,7 +170,12 @@ def test_two_processes_learn_what_one_does(tmp_path, folders, sharded):
 def test_lora_is_saved_merged_and_served_as_it_was_trained(tmp_path, folders):
     held_out = [{"prompt": "Other?", "chosen": "It is four", "rejected": "It is five"}]
     path = train(
-        tmp_path, "bt", folders["base"], lora_rank=4, validation_data=str(write(tmp_path / "v.jsonl", held_out))
+        tmp_path,
+        "bt",
+        folders["base"],
+        plotted=True,
+        lora_rank=4,
+        validation_data=str(write(tmp_path / "v.jsonl", held_out)),
     )
     with serving(path) as server:
         scores = server.scores(prompt="Other?", completions=["It is four", "It is five"])

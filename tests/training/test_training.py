@@ -6,7 +6,9 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -22,7 +24,7 @@ from rewardserve.model.formats.stock import make_spec
 from rewardserve.model.rendered import Rendered
 from rewardserve.model.rendering.renderer import Renderer
 from rewardserve.processes.serve import load_here
-from rewardtrain import run
+from rewardtrain import card, run
 from rewardtrain.data import read_rows
 from rewardtrain.examples import ExampleMaker
 from rewardtrain.objective import Objective
@@ -47,11 +49,13 @@ def write(path, rows):
     return path
 
 
-def train(folder, kind, base, rows=None, **settings):
+def train(folder, kind, base, rows=None, plotted=False, **settings):
+    """Drawing the curves would take most of so small a run's time."""
     data = write(folder / f"{kind}.jsonl", ROWS[kind] if rows is None else rows)
     usual = {"model": str(base), "data": str(data), "output": folder / kind, "epochs": 10, "lr": 1e-2, "cpu": True}
     usual["validation"] = 0
-    run.train(kind, Settings(**usual | settings))
+    with nullcontext() if plotted else mock.patch.object(card, "_plot"):
+        run.train(kind, Settings(**usual | settings))
     return str((usual | settings)["output"])
 
 
