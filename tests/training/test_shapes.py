@@ -205,6 +205,11 @@ def test_a_column_can_be_left_out_or_be_something_else(tmp_path):
     (file := tmp_path / "rows.csv").write_text(f'prompt,chosen,rejected\n"{ASKED}",a,b')
     with pytest.raises(SetupError, match="as Python prints them"):
         read(file)
+    file.write_text(f'prompt,chosen,rejected,messages,notes\nq,a,b,"{ASKED}","{ASKED}"')
+    assert read(file)[0].prompt == "q"
+    file.write_text(f'messages,label\n"{BEFORE}",true')
+    with pytest.raises(SetupError, match="which in a CSV file is JSON"):
+        read(file)
 
 
 def test_a_prompt_with_very_many_answers_is_dealt_into_rows_that_have_both_labels(tmp_path):

@@ -47,6 +47,8 @@ def split_prompt(sides: list[Any]) -> tuple[Any, list[Any]]:
 
 
 def _split_last_reply(messages: Any) -> tuple[Any, list[Any]]:
+    if not isinstance(messages, list):
+        raise ValueError("messages: should be a list of messages, which in a CSV file is JSON")
     if not is_whole(messages):
         raise ValueError("it lacks a prompt; name its column with --columns prompt=NAME")
     start = completion_start(list(map(Message.model_validate, messages)))

@@ -57,6 +57,13 @@ def split_sides(values: Values, sides: list[Any]) -> Values:
     return {"prompt": prompt, "completions": sides}
 
 
+def split_whole(values: Values) -> Values | None:
+    """The same, for a row that has one conversation with its reply."""
+    if (whole := first_of(values, WHOLE)) is None:
+        return None
+    return split_sides({name: value for name, value in values.items() if name not in WHOLE}, [as_messages(whole)])
+
+
 def in_context(values: Values, prompt: Any) -> Values:
     """The `prompt`, after the row's system message and history, and the row's `tools`."""
     before = [turn for name in ("system", "system_prompt") for turn in _system(name, values.get(name), prompt)]

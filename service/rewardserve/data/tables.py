@@ -22,6 +22,8 @@ _STRUCTURED = {"completions", "labels", "scores", "steps", "tools", "chat_templa
 _STRUCTURED |= {"ratings", "ranks", "pairs", "correct"}
 _MESSAGES = re.compile(r'\s*\[\s*\{.*"role"\s*:', re.DOTALL)
 _TURNS = re.compile(r'\s*\[?\s*\{\s*"(from|value|role|content)"\s*:')
+# In any other column that is read, messages as pandas writes them would pass for what someone said.
+_NEVER_SAID = {"messages", "metadata", "reference"}
 _PRINTED_MESSAGES = re.compile(r"\[\{'(role|content|from|value)': .*\}\]", re.DOTALL)
 
 Renamed = Mapping[str, str]
@@ -131,7 +133,7 @@ def _delimited(file: TextIO, known: set[str], structured: set[str]) -> Iterator[
         if any(map(str.strip, cells[len(header) :])):
             yield Record(line, {}, f"it has {len(cells)} cells under {len(header)} columns; put its text in quotes")
         elif any(map(str.strip, cells)) and [cell.strip() for cell in cells] != header:
-            yield _with_turns(line, dict(_cells(header, cells, structured)))
+            yield _with_turns(line, dict(_cells(header, cells, structured)), known)
         line = above + rows.line_num + 1
 
 
@@ -145,14 +147,13 @@ def _cells(header: list[str], cells: list[str], structured: set[str]) -> Iterabl
             yield name or f"column {n}", value
 
 
-def _with_turns(line: int, raw: dict[str, Any]) -> Record:
+def _with_turns(line: int, raw: dict[str, Any], known: set[str]) -> Record:
     """Reads the cells that hold one message, or ShareGPT's turns."""
     values = dict(raw)
     for name, cell in raw.items():
-        if isinstance(cell, str) and _PRINTED_MESSAGES.fullmatch(cell):
-            return Record(
-                line, raw, f"{name}: its messages are as Python prints them; save them as JSON, or as Parquet"
-            )
+        if isinstance(cell, str) and _PRINTED_MESSAGES.fullmatch(cell) and column_key(name) in known - _NEVER_SAID:
+            advice = "save them as JSON, or the file as Parquet"
+            return Record(line, raw, f"{name}: its messages are as Python prints them; {advice}")
         if isinstance(cell, str) and _TURNS.match(cell) and _are_turns(turns := decoded(cell)):
             values[name] = turns
     return Record(line, values, raw=raw)

@@ -9,17 +9,16 @@ from pydantic import ValidationError
 
 from rewardserve.api.requests import Item
 from rewardserve.client import Client, Result, ServerError
-from rewardserve.data.chats import as_messages
 from rewardserve.data.columns import (
     CONTEXT,
     PAIRED,
     WHOLE,
     Values,
     chosen_and_rejected,
-    first_of,
     in_context,
     prompt_of,
     split_sides,
+    split_whole,
 )
 from rewardserve.data.messages import decoded
 from rewardserve.data.tables import Record, Renamed, column_key, keyed
@@ -45,8 +44,7 @@ def item_of(values: Values) -> Row:
             item["completions"] = good + bad
         else:
             item |= split_sides(values, sides)
-    elif (whole := first_of(values, WHOLE)) is not None:
-        found = split_sides(values | dict.fromkeys(WHOLE), [as_messages(whole)])
+    elif found := split_whole(values):
         item |= {"prompt": found["prompt"], "completion": found["completions"][0]}
     if "prompt" in item:
         item |= {name: value for name, value in in_context(values, item["prompt"]).items() if value is not None}

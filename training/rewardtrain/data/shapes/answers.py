@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from rewardserve.data.chats import as_messages
-from rewardserve.data.columns import WHOLE, Values, first_of, is_blank, prompt_of, split_sides
+from rewardserve.data.columns import Values, first_of, is_blank, prompt_of, split_whole
 from rewardserve.data.tables import column_key
 
 ANSWERS = ("completion", "response", "output", "answer")
@@ -25,8 +25,8 @@ def one_answer(values: Values) -> Values:
     if (answer := next((values[name] for name in ANSWERS if values.get(name) is not None), None)) is not None:
         prompt = helpsteer_prompt(values) if "helpfulness" in values else prompt_of(values)
         fields = {"prompt": prompt, "completions": [as_messages(answer)]}
-    elif (whole := first_of(values, WHOLE)) is not None:
-        fields = split_sides(values | dict.fromkeys(WHOLE), [as_messages(whole)])
+    elif found := split_whole(values):
+        fields = found
     else:
         raise ValueError("its answer is null")
     rating, grade = number(values, *RATINGS), first_of(values, GRADES)
