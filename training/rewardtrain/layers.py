@@ -32,9 +32,6 @@ class Layers:
         self._backend: Any = None
         self.is_recomputed = False
 
-    def __len__(self) -> int:
-        return len(self._plain)
-
     @property
     def can_recompute(self) -> bool:
         return bool(self._plain) and not self.is_recomputed

@@ -22,9 +22,6 @@ class Spool(Generic[T]):
         with self.path.open("wb") as file:
             yield lambda pickled: self._ends.append(self._ends[-1] + file.write(pickled))
 
-    def __len__(self) -> int:
-        return len(self._ends) - 1
-
     def __getitem__(self, number: int) -> T:
         with self.path.open("rb", buffering=0) as file:
             file.seek(self._ends[number])

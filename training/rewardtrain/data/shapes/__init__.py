@@ -1,6 +1,7 @@
 """The shapes that labelled data comes in. Each is known by its columns, and gives the fields of a `Row`."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import product
 
 from rewardserve.data.columns import CONTEXT, PAIRED, PROMPTS, WHOLE, Values, in_context, is_blank, prompt_of
@@ -71,14 +72,19 @@ def to_row(values: Values, line: int, objectives: Sequence[str] = ()) -> Row:
 
 def _shape_of(values: Values, objectives: Sequence[str]) -> Shape:
     """Where rows of several shapes share a table, each has empty cells in the others' columns."""
-    known = [({answer, name}, answers.one_answer) for answer in _ONE_ANSWER for name in objectives]
-    possible = [(names, shape) for names, shape in (*_SHAPES, *known) if names <= values.keys()]
-    if not possible:
+    if not (possible := _possible_shapes(frozenset(values), tuple(objectives))):
         advice = "say which is which, as in --columns prompt=question,chosen=good,rejected=bad"
         raise ValueError(f"its columns, {', '.join(values)}, are no known shape; {advice}")
     filled = {name for name, value in values.items() if not is_blank(value)}
     # A row that has part of an earlier shape is a faulty one of those, so columns that several share do not count.
-    return next((shape for names, shape in possible if filled & (names - _SHARED)), possible[0][1])
+    return next((shape for names, shape in possible if filled & names), possible[0][1])
+
+
+@lru_cache(256)
+def _possible_shapes(columns: frozenset[str], objectives: tuple[str, ...]) -> list[tuple[set[str], Shape]]:
+    """Each with the columns that tell it from the others. A file's rows nearly all have the same columns."""
+    rated = [({answer, name}, answers.one_answer) for answer in _ONE_ANSWER for name in objectives]
+    return [(names - _SHARED, shape) for names, shape in (*_SHAPES, *rated) if names <= columns]
 
 
 def _attributes(values: Values, aspects: Values | None, objectives: Sequence[str]) -> Values:
