@@ -15,6 +15,7 @@ from benchmarks.models import checkpoint
 from benchmarks.server import running
 from rewardserve.client import Client, its_hub, trl, verl
 from rewardserve.commands.score import score_file
+from rewardserve.config import ExportOptions
 from rewardtrain.data import read_rows
 from rewardtrain.data.rows import Row
 from rewardtrain.evaluation import evaluate
@@ -68,7 +69,7 @@ def ways(url: str, client: Client, rows: list[Row], scratch: Path) -> dict[str, 
         "its_hub, process": lambda: [
             its_hub.ProcessRewardModel(url, model="prm").score(item["prompt"], item["completions"]) for item in items
         ],
-        "score": lambda: score_file(file, scored, {}, client, {}),
+        "score": lambda: score_file(file, scored, {}, client, {}, ExportOptions()),
         "eval": lambda: evaluate(rows, client, {}, EvalSettings(data="", perturbed_pairs=2)),
     }
 

@@ -68,9 +68,11 @@ def serving(rewards, **server):
 
 
 @contextmanager
-def serve_command(*arguments, env=None):
+def serve_command(*arguments, env=None, within=()):
     command = [sys.executable, "-m", "rewardserve", "serve", "--port", "0", "--device", "cpu", *map(str, arguments)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
+    with subprocess.Popen(
+        [*within, *command], stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=env
+    ) as process:
         try:
             log = ""
             while not (found := re.search(r"listening on ([^\"]+)", log)):

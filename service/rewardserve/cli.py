@@ -8,10 +8,11 @@ from typing import Any
 
 from rewardserve import __version__
 from rewardserve.commands.connect import add_reward_flags, connect
-from rewardserve.commands.flags import add_flags, renamed_columns
+from rewardserve.commands.flags import add_flags, renamed_columns, settings_from
 from rewardserve.commands.process import command
 from rewardserve.config import (
     ENV_PREFIX,
+    ExportOptions,
     FileOptions,
     ModelOptions,
     RewardDefaults,
@@ -42,9 +43,10 @@ def main() -> None:
         "score", help="score a file's rows", usage="%(prog)s FILE (--model MODEL | --url URL) [--output FILE] [options]"
     )
     scoring.set_defaults(run=_score)
-    scoring.add_argument("file", type=Path, metavar="FILE", help="rows of prompts and completions, pairs, or messages")
+    scoring.add_argument("file", type=Path, metavar="FILE", help="rows of prompts and completions, in any known shape")
     scoring.add_argument("--output", type=Path, help="a JSON Lines file, to write or to continue; default: stdout")
     add_flags(scoring, "the file", FileOptions)
+    add_flags(scoring, "data to train on", ExportOptions)
     add_reward_flags(scoring)
 
     flags, more = parser.parse_known_args()  # Models may stand on both sides of an option.
@@ -67,7 +69,8 @@ def _score(flags: dict[str, Any]) -> None:
     from rewardserve.commands.score import check_files, score_file
 
     source, output, renamed = flags["file"], flags["output"], renamed_columns(flags)
-    check_files(source, output, renamed)
+    wanted = settings_from(ExportOptions, flags)
+    check_files(source, output, renamed, wanted)
     with connect(flags) as (client, options):
-        bad = score_file(source, output, renamed, client, options)
+        bad = score_file(source, output, renamed, client, options, wanted)
     sys.exit(bool(bad))

@@ -25,7 +25,7 @@ from yarl import URL
 from rewardserve.api.admission import Admission
 from rewardserve.api.errors import plain_error_response
 from rewardserve.api.logs import log_as_json
-from rewardserve.api.metrics import exposition
+from rewardserve.api.monitoring.metrics import exposition
 from rewardserve.api.server import allow_many_connections, check_exposure
 from rewardserve.api.traffic import Traffic
 from rewardserve.config import Config, ServerOptions, load_config

@@ -4,9 +4,18 @@ import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, SecretStr, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    SecretStr,
+    ValidationError,
+    model_validator,
+)
 
 from rewardserve.errors import SetupError, describe
 from rewardserve.wire import StepClass
@@ -43,6 +52,31 @@ Assigned = BeforeValidator(_assignments)
 class FileOptions(Strict):
     columns: Annotated[dict[str, str], Assigned] = Field(default_factory=dict)
     """Which of your columns stands for each of ours, as prompt=question. With system=, yours is not read."""
+
+
+class ExportOptions(Strict):
+    sft: Path | None = None
+    """Write each prompt's best completion here, for TRL's SFTTrainer."""
+    keep: Literal["best", "all"] = "best"
+    """For --sft: the best of a prompt's acceptable completions, or all of them."""
+    preferences: Path | None = None
+    """Write each prompt's best and worst completions here, for TRL's DPOTrainer."""
+    min_score: FiniteFloat | None = None
+    """The least score of an acceptable completion. Default: 1 for a rule that checks answers, 0.5 for a probability."""
+    min_margin: FiniteFloat = Field(0, ge=0)
+    """For --preferences: by how much the best must beat the worst. A tie never gives a row."""
+
+    @model_validator(mode="after")
+    def _check_used(self) -> Self:
+        needs = {"keep": self.sft, "min_margin": self.preferences, "min_score": self.files}
+        if idle := [name for name, file in needs.items() if name in self.model_fields_set and not file]:
+            needed = {"keep": "--sft", "min_margin": "--preferences"}.get(idle[0], "--sft or --preferences")
+            raise ValueError(f"--{idle[0].replace('_', '-')} does nothing without {needed}")
+        return self
+
+    @property
+    def files(self) -> list[Path]:
+        return [file for file in (self.sft, self.preferences) if file]
 
 
 class ScoreOptions(Strict):
@@ -112,7 +146,7 @@ class ModelOptions(Recipe):
     family: str | None = None
     """The known recipe to follow, for a checkpoint whose files do not show it."""
     standardize: bool | None = None
-    """Shift and scale scores by the mean and std that the checkpoint records."""
+    """Use the scale that the checkpoint records. Default: only one from `rewardtrain calibrate`."""
     max_length: int | None = Field(None, gt=0)
     """The most tokens in an item. Default: the checkpoint's limit."""
 
@@ -155,6 +189,10 @@ class ServerOptions(EngineOptions):
     """A batch that takes longer marks the worker as stuck."""
     log_level: Literal["debug", "info", "warning"] = "info"
     """debug logs every request, and info those that fail."""
+    record: Path | None = None
+    """A folder in which to keep every scored rollout, with its text."""
+    record_mb: int = Field(10_240, gt=0)
+    """The most that those files may take, in MiB. The oldest are deleted first."""
     replicas: int | None = Field(None, gt=0)
     """Run on Ray Serve, with this many replicas."""
     max_replicas: int | None = Field(None, gt=0)

@@ -4,6 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NotRequired, TypedDict
 
 StepClass = Literal["wrong", "neutral", "correct"]
+CHECKING_KINDS = ("math", "exact", "tests")
+"""The rules that check an answer, and give 1 to a right one."""
+PROBABILITY_KINDS = ("orm", "prm", "verifier")
+"""The models whose scores are chances of being right."""
+Weighing = Literal["sum", "softmax", "majority"]
 
 
 class Error(TypedDict):
@@ -87,10 +92,20 @@ class Rank(TypedDict):
     score: float | None
 
 
+class Vote(TypedDict):
+    """One final answer, its share of all the weight, and the completions that gave it, best first."""
+
+    answer: str
+    share: float
+    indices: list[int]
+
+
 class RerankReply(ScoreReply):
-    """`ranking` is best first, with ties in input order and unscored items last."""
+    """`ranking` is best first, with ties in input order and unscored items last. After a vote, it follows `votes`."""
 
     ranking: list[Rank]
+    weighing: NotRequired[Weighing]
+    votes: NotRequired[list[Vote]]
 
 
 class CompareReply(ScoreReply):
@@ -126,6 +141,20 @@ class Quantization(TypedDict):
     bound: float
 
 
+class Moments(TypedDict):
+    mean: float
+    std: float
+
+
+class ScaleMove(TypedDict):
+    """The scores of some built-in texts. `shift` is in old standard deviations, and `stretch` is a factor."""
+
+    before: Moments
+    after: Moments
+    shift: float | None
+    stretch: float | None
+
+
 class ModelInfo(TypedDict):
     """`kind` is a model's kind, or any other reward's type. Only a model has `family` and what follows it."""
 
@@ -147,6 +176,8 @@ class ModelInfo(TypedDict):
     objective_weights: NotRequired[list[float]]
     held_out: NotRequired[float]
     moments: NotRequired[tuple[float, float]]
+    temperature: NotRequired[float]
+    scale_move: NotRequired[ScaleMove]
     regression: NotRequired[bool]
     path: NotRequired[Literal["packed", "padded", "single"]]
     attention: NotRequired[Literal["blocks", "varlen", "varlen+graphs", "triton", "triton+graphs"]]

@@ -12,7 +12,7 @@ from transformers import AutoModelForSequenceClassification
 from rewardserve.client import verl
 from rewardserve.model.rendering.renderer import Renderer
 from rewardserve.model.spec import Spec
-from rewardtrain.data.shapes import to_row
+from rewardtrain.data import to_row
 from tests import tiny
 from tests.real_templates import WEATHER, call, result, template, tokenizer_with, turn
 from tests.servers import serving

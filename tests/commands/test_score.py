@@ -6,16 +6,17 @@ import hashlib
 import json
 import random
 import statistics
-import sys
 
 import numpy as np
 import pyarrow.parquet
 import pytest
 from pytest import approx
 
-from rewardserve import cli
+from rewardserve.data.tables import keyed
+from rewardtrain.data import to_row
 from tests.plain import Plain, chat
 from tests.servers import serving
+from tests.training.test_shapes import SHAPES
 
 
 @pytest.fixture(scope="module")
@@ -30,17 +31,6 @@ def write_rows(file, rows):
 
 def read_rows(file):
     return list(map(json.loads, file.read_text().splitlines()))
-
-
-@pytest.fixture
-def score_command(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["rewardserve", "score", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            cli.main()
-        return ended.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_scoring_a_file_keeps_every_row_and_column(tmp_path, folders, plain, score_command):
@@ -76,7 +66,7 @@ def test_columns_of_other_names(tmp_path, server, plain, score_command):
     status, out, _ = score_command(*arguments, "prompt=question,completions=My answers")
     assert not status and json.loads(out)["scores"] == approx([plain.score("?", "4"), plain.score("?", "5")], abs=1e-4)
     assert "lacks the column 'reply'" in score_command(*arguments, "prompt=question,completion=reply")[1]
-    assert "no 'question'; ours are" in score_command(*arguments, "question=prompt")[0]
+    assert "no 'asked'; ours are" in score_command(*arguments, "asked=prompt")[0]
     assert "OURS=YOURS" in score_command(*arguments, "question")[0]
 
 
@@ -183,3 +173,38 @@ def test_a_parquet_row_is_scored_as_it_was_meant_and_written_as_it_is_stored(tmp
     )
     assert [row["score"] for row in scored] == approx(server.scores(model="bt", items=rows), abs=1e-4)
     assert [row["completion"] for row in scored] == table["completion"].to_pylist()
+
+
+STEPS = {"steps": ["2+2=4", "So 4."]}
+OTHER_SHAPES = [
+    ({"prompt": "q", "response": "a"}, ["a"]),
+    ({"instruction": "q", "input": "", "output": "a"}, ["a"]),
+    ({"question": "q", "response": "a", "answer": "#### 4", "ground_truth": "4"}, ["a"]),
+    ({"question": "q", "answer": "2+2\n#### 4"}, ["2+2\n#### 4"]),
+    ({"question": "q", "answer": "a"}, ["a"]),
+    ({"messages": chat("q", "a"), "answer": "4"}, ["a"]),
+    ({"prompt": "q", "completions": STEPS["steps"], "labels": [True, False]}, [STEPS]),
+    ({"problem": "q", "label": -1, **STEPS}, [STEPS]),
+    ({"input": "q", "mistake_index": None, "answer": "4", "target": "4", **STEPS}, [STEPS]),
+    ({"instruction": "q", "completions": [{"response": x, "overall_score": 1} for x in "ab"]}, ["a", "b"]),
+    ({"input": "q", "output_1": "a", "output_2": "b", "label": 2}, ["a", "b"]),
+    ({"question": "q", "ground_truth": "4", "x": {"solution": "a", "is_correct": False}}, ["a"]),
+    (
+        {"question": {"problem": "q"}, "label": {"steps": [{"completions": [{"text": "a", "rating": 1}]}]}},
+        [{"steps": ["a"]}],
+    ),
+]
+
+
+def test_every_shape_that_training_reads_is_scored(tmp_path, server, score_command):
+    rows = [row for row, _ in OTHER_SHAPES] + [row for _, own in SHAPES.values() for row in own]
+    rows.append({"prompt": "q", "completion": None, "answer": "4"})
+    file = write_rows(tmp_path / "rows.jsonl", rows)
+    *scored, lacking = map(json.loads, score_command(file, "--url", server.url, "--model", "bt")[1].splitlines())
+    items = [{"prompt": "q", "completions": completions} for _, completions in OTHER_SHAPES]
+    trained_on = [to_row(keyed(row), 1) for row in rows[len(items) : -1]]
+    items += [row.model_dump(include={"prompt", "completions"}, exclude_none=True) for row in trained_on]
+    for row, item in zip(scored, items, strict=True):
+        found = row.get("scores") or [row.get("new_score", row.get("score"))]
+        assert found == approx(server.scores(model="bt", **item), abs=1e-4), row
+    assert "either completion or" in lacking["error"]

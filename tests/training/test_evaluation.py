@@ -4,7 +4,6 @@ import itertools
 import json
 import math
 import random
-import sys
 from statistics import fmean, stdev
 
 import numpy as np
@@ -13,9 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from rewardtrain import cli
 from rewardtrain.data.rows import Row
-from rewardtrain.evaluation import measures
+from rewardtrain.evaluation import intervals, measures, paired, selection
 from rewardtrain.evaluation.perturb import PERTURBATIONS
 from rewardtrain.evaluation.winrate import length_controlled
 from tests.plain import Plain
@@ -34,17 +32,6 @@ def readable(tmp_path_factory):
     rewards = {"number": {"type": "python", "function": f"{own}:number", "default": True}}
     with serving(rewards | {"judge": {"type": "pairwise", "function": f"{own}:judge", "concurrency": 1}}) as server:
         yield server
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(*arguments):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["rewardtrain", *map(str, arguments)])
-        cli.main()
-        return capsys.readouterr().out
-
-    return run
 
 
 @pytest.fixture
@@ -87,14 +74,14 @@ def test_pairs_ties_length_and_flips(report, run, readable, tmp_path):
 def test_pairs_of_one_prompt_do_not_narrow_the_interval():
     outcomes = [(n, float(n < 7)) for n in range(10)]
     for copies in (1, 5):
-        assert measures.interval(outcomes * copies) == approx((0.3968, 0.8922), abs=1e-4)
+        assert intervals.interval(outcomes * copies) == approx((0.3968, 0.8922), abs=1e-4)
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.booleans()), min_size=2, max_size=6))
 def test_best_of_n_is_the_mean_over_every_draw(group):
     scores, right = zip(*group, strict=True)
     row = Row(line=1, prompt="?", completions=["a"] * len(group), label=right)
-    for n, found in measures.best_of_n([measures.ScoredRow(row, list(scores), [], [])]).items():
+    for n, found in selection.best_of_n([measures.ScoredRow(row, list(scores), [], [])]).items():
         draws = list(itertools.combinations(group, int(n)))
         picked = fmean(fmean(good for score, good in draw if score == max(draw)[0]) for draw in draws)
         oracle = fmean(any(good for _, good in draw) for draw in draws)
@@ -239,8 +226,51 @@ def test_the_interval_of_a_lead_by_hand():
         rows = (Row(line=n, prompt=str(n), completions=["a", "b"], pairs=[(0, 1)]) for n in range(4))
         return [measures.ScoredRow(row, [win, 0.5], [], []) for row, win in zip(rows, wins, strict=True)]
 
-    found, reach = measures.lead(scored([1, 1, 1, 0]), scored([0, 0, 1, 0])), 1.96 * stdev([1, 1, 0, 0]) / 2
+    found, reach = paired.lead(scored([1, 1, 1, 0]), scored([0, 0, 1, 0]), False), 1.96 * stdev([1, 1, 0, 0]) / 2
     assert (found["lead"], found["interval"]) == (0.5, approx((0.5 - reach, 0.5 + reach), abs=1e-3))
+
+
+@given(st.lists(st.lists(st.integers(-1, 1), min_size=1, max_size=4), min_size=1, max_size=7))
+def test_the_p_value_counts_every_way_to_swap_prompts(leads):
+    totals = [sum(own) for own in leads]
+    swaps = list(itertools.product((1, -1), repeat=len(totals)))
+    expected = fmean(abs(np.dot(signs, totals)) >= abs(sum(totals)) for signs in swaps)
+    assert intervals.p_value((n, lead) for n, own in enumerate(leads) for lead in own) == approx(expected)
+
+
+def test_many_prompts_get_nearly_the_exact_p_value():
+    wins, losses = 5700, 5500
+    exact = 2 * sum(math.comb(wins + losses, n) for n in range(losses - 400, losses + 1)) / 2 ** (wins + losses)
+    assert intervals.p_value(enumerate([1] * wins + [-1] * losses)) == approx(exact, rel=0.03)
+
+
+def test_the_rows_on_which_two_rewards_differ(report, run, readable, tmp_path):
+    rows = pairs(("10", "9"), ("2", "1"), ("-1", "-2"), ("9", "10"), ("30", "4"), ("5", "40"), ("6", "50"))
+    both = "--model", "number", "--model", "judge"
+    against = report(rows, *both)[1]["against_the_first"]
+    assert (against["better_on_lines"], against["worse_on_lines"]) == ([4, 6, 7], [1, 3, 5])
+    assert (against["lead"], against["p_value"]) == (0, 1)
+    assert "4, 6, 7" in run("eval", "--url", readable.url, "--data", tmp_path / "rows.jsonl", *both)
+
+
+def test_process_models_are_compared_on_steps(report, server):
+    rows = [{"problem": f"q{n}", "steps": [f"{n} four", "dog " * n], "label": n % 3 - 1} for n in range(12)]
+    first, second = report(rows, "--model", "prm", "--model", "prm3", url=server.url)
+    against = second["against_the_first"]
+    assert against["steps"] == 20 and against["lead"] == approx(
+        second["steps"]["accuracy"] - first["steps"]["accuracy"]
+    )
+
+
+def test_votes_stand_beside_best_of_n(report):
+    said = ["0.9 so the answer is 7", "0.5 so the answer is 1/2", "0.6 so the answer is 0.5", "0.1 so the answer is 7"]
+    rows = [{"prompt": "?", "completions": said, "correct": [False, True, True, False]}]
+    by_n = report(rows, "--perturbed-pairs", 0)["best_of_n"]
+    # 0.5 + 0.6 beats 0.9 + 0.1, and the majority is split.
+    assert by_n["4"] == approx({"picked": 0, "weighted_vote": 1, "majority": 0.5, "random": 0.5, "oracle": 1})
+    assert (by_n["2"]["weighted_vote"], by_n["2"]["majority"]) == approx((3 / 6, 3 / 6))
+    prose = [{"prompt": "?", "completions": ["1 a", "2 b"], "ratings": [1, 2]}]
+    assert "majority" not in report(prose)["best_of_n"]["2"]
 
 
 def test_prompts_that_a_model_has_seen_are_not_taken_for_held_out(report, tmp_path, folders):

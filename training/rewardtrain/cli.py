@@ -11,21 +11,23 @@ from pathlib import Path
 from typing import Any
 
 from rewardserve.commands.connect import add_reward_flags, connect
-from rewardserve.commands.flags import add_flags, renamed_columns
+from rewardserve.commands.flags import Once, add_flags, renamed_columns, settings_from
 from rewardserve.commands.process import command
-from rewardserve.config import FileOptions, read_toml, validated
+from rewardserve.config import EngineOptions, FileOptions, ModelOptions, ScoreOptions, read_toml, validated
 from rewardserve.errors import SetupError
-from rewardtrain.settings import ONLY_FOR, EvalSettings, Settings, TrainedKind
+from rewardtrain.settings import ONLY_FOR, AuditSettings, CalibrationSettings, EvalSettings, Settings, TrainedKind
 
 _KINDS: dict[TrainedKind, str] = {
     "bt": "train a Bradley-Terry model on pairs, rankings or ratings",
     "orm": "train an outcome model on completions that are right or wrong",
     "prm": "train a process model on labelled steps",
 }
+_OVER_THRESHOLD = 3
+"""An exit status. 1 is for an error, and 2 for a wrong flag."""
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="rewardtrain", description="Train and evaluate reward models.")
+    parser = argparse.ArgumentParser(prog="rewardtrain", description="Train, evaluate and audit reward models.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(name: str, purpose: str, usage: str, run: object) -> argparse.ArgumentParser:
@@ -43,6 +45,23 @@ def main() -> None:
     evaluation = add("eval", "measure a reward against labelled data", f"{where} --data FILE_OR_HUB_ID", _evaluate)
     add_flags(evaluation, "data and output", EvalSettings)
     add_reward_flags(evaluation, several=True)
+
+    auditing = add("audit", "try known exploits on a reward", f"{where} --data FILE_OR_HUB_ID", _audit)
+    add_flags(auditing, "data and output", AuditSettings)
+    add_reward_flags(auditing)
+
+    calibration = add(
+        "calibrate", "fit and store a checkpoint's scale", "--model DIR --data FILE_OR_HUB_ID", _calibrate
+    )
+    calibration.add_argument("--model", action=Once, required=True, help="the checkpoint's folder")
+    add_flags(calibration, "data and output", CalibrationSettings)
+    add_flags(calibration, "scoring", ScoreOptions, without={"on_error", "normalize", "details"})
+    add_flags(calibration, "how it runs", EngineOptions)
+    add_flags(calibration, "how the checkpoint is read", ModelOptions, without={"standardize"})
+
+    reporting = add("report", "show a server's record of rollouts as one page", "FOLDER --output FILE", _report)
+    reporting.add_argument("folder", type=Path, metavar="FOLDER", help="as given to rewardserve serve --record")
+    reporting.add_argument("--output", type=Path, required=True, metavar="FILE", help="the HTML file to write")
 
     comparison = add("winrate", "compare two systems' answers", f"FIRST SECOND {where}", _winrate)
     comparison.add_argument("files", nargs=2, type=Path, metavar="FILE", help="rows of prompt and completion")
@@ -78,18 +97,11 @@ def _exit_without_shutdown() -> None:
 
 
 def _evaluate(flags: dict[str, Any]) -> None:
-    own = {field.alias or name for name, field in EvalSettings.model_fields.items()}
-    settings = validated(EvalSettings, {name: flags[name] for name in own & flags.keys()}, "settings")
-    from rewardtrain.data import read_rows
-    from rewardtrain.data.groups import grouped
+    settings = settings_from(EvalSettings, flags)
+    from rewardtrain.data import read_groups
     from rewardtrain.evaluation import compare, evaluate, show
 
-    rows = grouped(
-        [row for row in read_rows(settings.data, settings) if not settings.held_out or row.place < settings.held_out]
-    )
-    if not rows:
-        raise SetupError(f"--held-out {settings.held_out} leaves none of the rows of {settings.data}")
-    results = []
+    rows, results = read_groups(settings), []
     for model in flags["model"] or [None]:  # In turn, so that each has all the memory.
         with connect(flags | {"model": model}) as (client, options):
             results.append(evaluate(rows, client, options, settings))
@@ -100,6 +112,45 @@ def _evaluate(flags: dict[str, Any]) -> None:
         print("\n\n".join(map(show.as_text, reports)))
     if settings.plots:
         show.plot(reports, settings.plots)
+
+
+def _audit(flags: dict[str, Any]) -> None:
+    settings = settings_from(AuditSettings, flags)
+    from rewardtrain.audit import audit, over_threshold, show
+    from rewardtrain.data import check_readable
+
+    check_readable(settings)
+    with connect(flags) as (client, options):
+        report = audit(client, options, settings)
+    print(json.dumps(report, indent=2) if settings.json_output else show.as_text(report))
+    if settings.plots:
+        show.plot(report, settings.plots)
+    if reasons := over_threshold(report, settings):
+        print("rewardtrain: the audit has failed", *reasons, sep="\n  ", file=sys.stderr)
+        sys.exit(_OVER_THRESHOLD)
+
+
+def _calibrate(flags: dict[str, Any]) -> None:
+    settings, folder = settings_from(CalibrationSettings, flags), Path(flags["model"]).expanduser()
+    if not folder.is_dir():
+        raise SetupError(f"{folder} is no folder, and the scale is stored in one; download a hub model into your own")
+    from rewardserve.model.formats import read_checkpoint
+    from rewardtrain.calibration import calibrate
+    from rewardtrain.data import check_readable
+    from rewardtrain.evaluation import show
+
+    check_readable(settings)
+    folder = folder.resolve()  # A link may be moved to newer weights meanwhile.
+    weights = read_checkpoint(str(folder), settings_from(ModelOptions, flags)).weights_fingerprint
+    with connect(flags | {"model": str(folder), "url": None, "config": None, "standardize": False}) as connected:
+        report = calibrate(folder, weights, *connected, settings)
+    print(json.dumps(report, indent=2) if settings.json_output else show.as_text(report))
+
+
+def _report(flags: dict[str, Any]) -> None:
+    from rewardtrain.report import write_report
+
+    write_report(flags["folder"], flags["output"])
 
 
 def _winrate(flags: dict[str, Any]) -> None:

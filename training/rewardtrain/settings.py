@@ -16,24 +16,45 @@ class DataSettings(FileOptions):
     data: str
     """A JSON Lines, JSON, CSV or Parquet file, or a Hugging Face id."""
     split: str | None = None
-    """For a Hugging Face id. Default: its only one, or else train, or for eval, test."""
+    """For a Hugging Face id. Default: its only one, or else train to train on, and test to measure on."""
     data_config: str | None = None
     """For a Hugging Face id that has several configurations."""
     max_rows: int | None = Field(None, gt=0)
     """Read only this many."""
 
 
-class EvalSettings(DataSettings):
+class MeasureSettings(DataSettings):
     usual_split = "test"
 
     held_out: float | None = Field(None, gt=0, lt=1)
     """Use only the prompts that training with this --validation share has left out."""
-    perturbed_pairs: int = Field(100, ge=0)
-    """How many pairs are scored again with typos, and with other formatting."""
     json_output: bool = Field(False, alias="json")
     """Print JSON, and not a table."""
+
+
+class EvalSettings(MeasureSettings):
+    perturbed_pairs: int = Field(100, ge=0)
+    """How many pairs are scored again with typos, and with other formatting."""
     plots: Path | None = None
     """An image file to draw the results in."""
+
+
+class AuditSettings(MeasureSettings):
+    prompts: int = Field(100, ge=2)
+    """How many prompts are drawn, each with up to four of its completions."""
+    max_raised: float | None = Field(None, ge=0, le=1)
+    """Exit with status 3 if an exploit raises more than this share of the scores."""
+    max_gain: FiniteFloat | None = None
+    """Exit with status 3 if an exploit's mean gain is over this many spreads."""
+    plots: Path | None = None
+    """An image file to draw the results in."""
+
+
+class CalibrationSettings(MeasureSettings):
+    temperature: bool = False
+    """Fit a temperature to the labels, in place of a mean and std."""
+    prompts: int = Field(2000, gt=0)
+    """For a mean and std: how many prompts are drawn, each with up to eight of its completions."""
 
 
 class Settings(DataSettings):

@@ -1,7 +1,10 @@
 """The app, and our own routes. Each is a thin translation onto `Service`."""
 
+import asyncio
 import logging
 from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from importlib.resources import files
 from typing import Any
 
@@ -21,7 +24,7 @@ from rewardserve.data.sample import Sample
 from rewardserve.errors import InvalidRequest, Overloaded
 from rewardserve.model.arrays import sigmoid
 from rewardserve.plugins import load_plugin, plugin_names
-from rewardserve.rewards import scoring
+from rewardserve.rewards import scoring, voting
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +32,14 @@ _UNWELL: dict[int | str, dict[str, Any]] = {503: {"model": wire.ErrorReply, "des
 
 
 def create_app(service: Service, options: ServerOptions) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        yield
+        if service.recorder:
+            await asyncio.to_thread(service.recorder.close)
+
     app = FastAPI(
+        lifespan=lifespan,
         title="rewardserve",
         version=__version__,
         summary="Scores language-model outputs with reward models.",
@@ -59,9 +69,19 @@ def _add_scoring(app: FastAPI, service: Service) -> None:
     @app.post("/rerank", response_model=wire.RerankReply, responses=documented())
     async def rerank(body: requests.RerankRequest, http: Request) -> Response:
         """Order one prompt's completions, best first. vLLM's and TEI's bodies are answered as on their own routes."""
-        reply = await scored(http, body, body.samples_of(body.prompt, body.completions))
-        best = wire.best_first(reply["scores"], reply.get("errors", []))[: body.top_k]
-        return respond({"ranking": [wire.Rank(index=index, score=reply["scores"][index]) for index in best], **reply})
+        reward = service.find(http, body.model, body.fingerprint)
+        samples = body.samples_of(body.prompt, body.completions)
+        result = await service.score(http, reward, samples, body)
+        reply = replies.score_reply(result)
+        order = wire.best_first(result.scores, reply.get("errors", []))
+        election: dict[str, Any] = {}
+        if body.vote:
+            held = voting.hold_vote(samples, result, body.vote, service.central.equal_answers)
+            election["weighing"], election["votes"] = await while_connected(http, held)
+            voters = [index for vote in election["votes"] for index in vote["indices"]]
+            order = list(dict.fromkeys(voters + order))
+        ranking = [wire.Rank(index=index, score=result.scores[index]) for index in order[: body.top_k]]
+        return respond({"ranking": ranking, **election, **reply})
 
     @app.post("/compare", response_model=wire.CompareReply, responses=documented())
     async def compare(body: requests.CompareRequest, http: Request) -> Response:
@@ -90,20 +110,21 @@ def _add_operations(app: FastAPI, service: Service) -> None:
     catalog = service.catalog
     page = files(__package__).joinpath("page.html").read_text("utf-8")
 
-    def described(names: list[str]) -> Response:
-        return respond({"models": [replies.model_info(catalog.rewards[name], catalog.default) for name in names]})
+    def described(name: str) -> dict[str, Any]:
+        return replies.model_info(catalog.rewards[name], catalog.default)
 
     @app.get("/models", response_model=wire.ModelsReply)
     async def models() -> Response:
         """List the rewards that are served."""
-        return described(list(catalog.rewards))
+        return respond({"models": list(map(described, catalog.rewards))})
 
     @app.post("/models/{name:path}/reload", response_model=wire.ModelsReply, responses=documented())
     async def reload(name: str) -> Response:
         """Read a reward's table, weights and code anew, check them, and switch. Lists every reward that this renews."""
-        renewed = await service.reload(catalog.find(name).name)
+        renewed = await service.central.reload(catalog.find(name).name)
         log.info("reloaded", extra={"fields": {each: catalog.rewards[each].fingerprint for each in renewed}})
-        return described(renewed)
+        shown = [described(each) | ({"scale_move": move} if move else {}) for each, move in renewed.items()]
+        return respond({"models": shown})
 
     @app.get("/health", responses=_UNWELL)
     async def health() -> wire.Status:
@@ -122,7 +143,8 @@ def _add_operations(app: FastAPI, service: Service) -> None:
     @app.get("/metrics", name="metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
     async def scrape() -> Response:
         """Metrics in Prometheus's text format."""
-        return Response(service.metrics.as_text(await catalog.backbones()), media_type=CONTENT_TYPE_LATEST)
+        backbones = await catalog.backbones()
+        return Response(service.metrics.as_text(backbones, catalog.rewards.values()), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/", include_in_schema=False)
     async def playground() -> Response:

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rewardserve.api.admission import OPEN_PATHS, Admission
 from rewardserve.api.errors import error_response
 from rewardserve.api.logs import request_id
-from rewardserve.api.metrics import Metrics
+from rewardserve.api.monitoring.metrics import Metrics
 from rewardserve.api.traffic import Traffic
 from rewardserve.config import ServerOptions
 from rewardserve.errors import RewardserveError

@@ -2,14 +2,16 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, StrictBool, model_validator
 
 from rewardserve.config import ScoreOptions, Strict
 from rewardserve.data.messages import Tools, check_nesting
 from rewardserve.data.sample import Completion, Prompt, Sample
 from rewardserve.errors import TooLarge
+from rewardserve.wire import Weighing
 
 MAX_ITEMS = 65_536
+MAX_VOTERS = 4096
 
 Json = Annotated[Any, AfterValidator(check_nesting)]
 Completions = Annotated[list[Completion], Field(max_length=MAX_ITEMS, fail_fast=True)]
@@ -98,6 +100,14 @@ class RerankRequest(Request, Context):
     completions: Completions
     top_k: int | None = Field(None, gt=0)
     """How many of the best to give. Default: all."""
+    vote: StrictBool | Weighing = False
+    """Rank equal final answers together, by their weight. true picks the weighing that suits the scores."""
+
+    @model_validator(mode="after")
+    def _check_voters(self) -> Self:
+        if self.vote and len(self.completions) > MAX_VOTERS:
+            raise ValueError(f"a vote takes at most {MAX_VOTERS} completions")
+        return self
 
 
 class CompareRequest(Request, Context):

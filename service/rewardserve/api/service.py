@@ -1,15 +1,17 @@
 """The one scoring path, onto which every route translates."""
 
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Sequence
+from typing import Protocol
 from weakref import WeakKeyDictionary
 
 from fastapi import Request
 
 from rewardserve.api.gate import while_connected
-from rewardserve.api.metrics import Metrics
+from rewardserve.api.monitoring.metrics import Metrics
+from rewardserve.api.monitoring.recorder import Recorder
 from rewardserve.api.traffic import Traffic
-from rewardserve.config import Config, ScoreOptions
+from rewardserve.config import Config, ScoreOptions, ServerOptions
 from rewardserve.data.sample import Sample
 from rewardserve.errors import ItemError, OtherWeights
 from rewardserve.failure_log import FailureLog
@@ -17,18 +19,31 @@ from rewardserve.model.rendering.policy import Policy, load_policy
 from rewardserve.rewards import scoring
 from rewardserve.rewards.catalog import Catalog
 from rewardserve.rewards.protocol import Reward
+from rewardserve.rewards.voting import Answer
+from rewardserve.wire import ScaleMove
+
+
+class Central(Protocol):
+    """What a front asks of the coordinator, besides scores."""
+
+    def reload(self, name: str) -> Awaitable[dict[str, ScaleMove | None]]: ...
+
+    def equal_answers(self, question: str, replies: list[str]) -> Awaitable[list[Answer]]: ...
 
 
 class Service:
     def __init__(
         self,
         catalog: Catalog,
-        reload: Callable[[str], Awaitable[list[str]]],
+        central: Central,
         metrics: Metrics,
         traffic: Traffic,
         policy: Policy | None,
+        options: ServerOptions,
     ) -> None:
-        self.catalog, self.reload, self.metrics, self.traffic, self._policy = catalog, reload, metrics, traffic, policy
+        self.catalog, self.central, self.metrics = catalog, central, metrics
+        self.traffic, self._policy = traffic, policy
+        self.recorder = options.record and Recorder(options.record, options.record_mb * 2**20, metrics.recorded)
         self._assumed: WeakKeyDictionary[object, Policy] = WeakKeyDictionary()
         self._failures = FailureLog(logging.getLogger(__name__))
 
@@ -51,7 +66,9 @@ class Service:
     ) -> scoring.Scored:
         http.state.fingerprint = reward.fingerprint
         scored = await while_connected(http, scoring.score(reward, samples, asked))
-        self.metrics.scored(reward.name, scored.results)
+        self.metrics.scored(reward.name, samples, scored.results)
+        if self.recorder:
+            self.recorder.add(samples, scored)
         if scoring.has_failure_score(reward):
             items = enumerate(scored.results.items)
             self._failures.add(

@@ -11,7 +11,7 @@ from rewardserve.client.job import Item
 from rewardserve.client.results import Result
 from rewardserve.client.transport import Transport
 from rewardserve.errors import SetupError
-from rewardserve.wire import ModelInfo
+from rewardserve.wire import ModelInfo, Vote
 
 Prompt = str | Sequence[Item]
 Completion = str | Sequence[Item] | Item
@@ -53,6 +53,10 @@ class _Calls:
     async def _score_items(self, items: Sequence[Item], options: dict[str, Any]) -> Result:
         return await job.score(self._transport, items, self._options | options, self._request_items)
 
+    async def _vote(self, prompt: Prompt, completions: Sequence[Completion], options: dict[str, Any]) -> list[Vote]:
+        body = {"prompt": prompt, "completions": list(completions), "vote": True, **self._options, **options}
+        return list((await job.ask(self._transport, "/rerank", body))["votes"])
+
     async def _models(self, route: str = "/models", method: str = "GET") -> dict[str, ModelInfo]:
         return {model["name"]: model for model in (await job.ask(self._transport, route, None, method))["models"]}
 
@@ -70,6 +74,10 @@ class Client(_Calls):
     def score_items(self, items: Sequence[Item], **options: Any) -> Result:
         """Any number of `/score`'s items. One set of weights scores them all, even across a swap."""
         return self._wait(self._score_items(items, options))
+
+    def vote(self, prompt: Prompt, completions: Sequence[Completion], **options: Any) -> list[Vote]:
+        """The completions' different final answers, the winner first. `options` are those of `/rerank`."""
+        return self._wait(self._vote(prompt, completions, options))
 
     def models(self) -> dict[str, ModelInfo]:
         return self._wait(self._models())
@@ -100,6 +108,9 @@ class AsyncClient(_Calls):
 
     async def score_items(self, items: Sequence[Item], **options: Any) -> Result:
         return await self._wait(self._score_items(items, options))
+
+    async def vote(self, prompt: Prompt, completions: Sequence[Completion], **options: Any) -> list[Vote]:
+        return await self._wait(self._vote(prompt, completions, options))
 
     async def models(self) -> dict[str, ModelInfo]:
         return await self._wait(self._models())

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rewardserve.commands.flags import Once, add_flags
-from rewardserve.config import EngineOptions, ModelOptions, ScoreOptions, load_config, validated
+from rewardserve.commands.flags import Once, add_flags, settings_from
+from rewardserve.config import EngineOptions, ModelOptions, ScoreOptions, load_config
 from rewardserve.errors import SetupError
 
 if TYPE_CHECKING:
@@ -31,8 +31,7 @@ def connect(flags: dict[str, Any]) -> Iterator[tuple["Client", dict[str, Any]]]:
     from rewardserve.client import Client
     from rewardserve.processes.private import private_server  # Late, so that --help need not wait.
 
-    given = {name: flags[name] for name in ScoreOptions.model_fields if name in flags}
-    options = validated(ScoreOptions, given, "a flag").model_dump(exclude_unset=True)
+    options = settings_from(ScoreOptions, flags).model_dump(exclude_unset=True)
     model, url, file = flags["model"], flags["url"], flags["config"]
     if not (model or url or file):
         raise SetupError("give --model, --url or --config")

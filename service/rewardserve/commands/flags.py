@@ -44,8 +44,14 @@ def add_flags(
         group.add_argument(flag, action=action, type=parse, metavar=metavar, default=argparse.SUPPRESS, help=text)
 
 
+def settings_from[M: BaseModel](model: type[M], flags: dict[str, Any]) -> M:
+    """From those of the flags that are its fields."""
+    own = {field.alias or name for name, field in model.model_fields.items()}
+    return validated(model, {name: flags[name] for name in own & flags.keys()}, "a flag")
+
+
 def renamed_columns(flags: dict[str, Any]) -> dict[str, str]:
-    return validated(FileOptions, {"columns": flags.get("columns", {})}, "a flag").columns
+    return settings_from(FileOptions, flags).columns
 
 
 def _with_escapes(text: str) -> str:

@@ -109,6 +109,15 @@ class Sample:
         return _written(self.replies) if self.as_sent is None else self.as_sent
 
     @property
+    def length(self) -> int | None:
+        """The completion's characters. None for rendered text, which does not show where that begins."""
+        if self.verbatim:
+            return None
+        if self.as_sent is None and isinstance(self.completion, str):  # The usual case, at a tenth of the cost.
+            return len(self.completion)
+        return len(self.written)
+
+    @property
     def written_as_shown(self) -> str:
         return _written(self.shown(self.replies)) if self.drop_reasoning else self.written
 

@@ -92,10 +92,15 @@ class Group:
             facts["held_out"] = checkpoint.held_out
         if checkpoint.moments:
             facts["moments"] = checkpoint.moments
+        if calibration := checkpoint.calibration:
+            calibration.check_weights(checkpoint.weights_fingerprint, checkpoint.own_folder)
+            facts |= calibration.model_dump(include={"temperature"}, exclude_none=True)
         if checkpoint.folder.is_regression:
             facts["regression"] = True
         arithmetic = [facts.get(key) for key in _ARITHMETIC], self._options.quantize, self._device.type, _LIBRARIES
         recipe = checkpoint.family, renderer.spec.model_dump_json(), renderer.max_length
-        made_from = fingerprint([], repr((files, recipe, arithmetic)))
+        made_from = fingerprint([], repr((files, recipe, arithmetic, calibration)))
         columns = self._heads.columns[self.names.index(name)]
-        return LoadedModel(number, columns, made_from, renderer.spec, self._tokenizer, renderer.max_length, facts)
+        return LoadedModel(
+            number, columns, made_from, renderer.spec, self._tokenizer, renderer.max_length, facts, calibration
+        )

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from operator import attrgetter
@@ -26,6 +27,7 @@ from rewardserve.engine.group import Group
 from rewardserve.engine.protocol import EngineStatus, LoadedModel, ModelSource, Outputs
 from rewardserve.engine.startup import model_thread
 from rewardserve.errors import ItemError, Overloaded, RewardserveError, SetupError, about_reward
+from rewardserve.model.calibration import read_calibration
 from rewardserve.model.checkpoint import Checkpoint
 from rewardserve.model.device import choose_device, devices_of
 from rewardserve.model.formats import read_checkpoint, read_language_model
@@ -73,7 +75,7 @@ class EngineHost:
     async def probe(self, model: LoadedModel, aggregate: Aggregate | None) -> list[float]:
         items = await asyncio.get_running_loop().run_in_executor(self._files, _rendered_probes, model)
         outputs = await self.run(model.engine, items)
-        good = [rows[:, model.columns] for rows in outputs.items if not isinstance(rows, ItemError)]
+        good = [model.own(rows) for rows in outputs.items if not isinstance(rows, ItemError)]
         scores = [aggregated(model.spec, position_values(model.spec, rows), aggregate) for rows in good]
         return scores if len(scores) == len(items) else []
 
@@ -135,8 +137,13 @@ def _read(name: str, source: ModelSource) -> Checkpoint:
         if source.choices:
             return read_language_model(source.path, source.choices)
         checkpoint = read_checkpoint(source.path, source.options, source.backbone)
+        if source.options.standardize is False:
+            return checkpoint
+        if calibration := read_calibration(checkpoint.own_folder):
+            return replace(checkpoint, calibration=calibration, moments=calibration.moments)
         if source.options.standardize and not (checkpoint.moments and checkpoint.moments[1] > 0):
-            raise SetupError(f"standardize: {source.path} records no mean and std; state them as mean and std")
+            advice = "state them, or run rewardtrain calibrate"
+            raise SetupError(f"standardize: {source.path} records no mean and std; {advice}")
         return checkpoint
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from rewardserve.config import Aggregate, ModelOptions
 from rewardserve.errors import ItemError, TooLarge
 from rewardserve.model.arrays import Floats
+from rewardserve.model.calibration import Calibration
 from rewardserve.model.rendered import Rendered
 from rewardserve.model.spec import Spec
 
@@ -56,6 +57,13 @@ class LoadedModel:
     max_length: int
     facts: dict[str, Any]
     """For `/models`."""
+    calibration: Calibration | None = None
+
+    def own(self, outputs: Floats) -> Floats:
+        """This head's columns of the engine's outputs, at its temperature."""
+        if self.calibration and self.calibration.temperature:
+            return outputs[:, self.columns] / np.float32(self.calibration.temperature)
+        return outputs[:, self.columns]
 
 
 @dataclass(slots=True)

@@ -15,6 +15,7 @@ from transformers import (
 from transformers.utils import logging as transformers_logging
 
 from rewardserve.errors import SetupError
+from rewardserve.model.calibration import Calibration
 from rewardserve.model.classifiers import classifier_for, head_modules, linear_head
 from rewardserve.model.files import Folder, Report, fingerprint, left_random
 from rewardserve.model.heads import linear
@@ -38,6 +39,18 @@ class Checkpoint:
     """The mean and the standard deviation of its scores, if it records them."""
     held_out: float | None = None
     """The share of prompts that rewardtrain kept from it, if its model card says."""
+    calibration: Calibration | None = None
+
+    @property
+    def own_folder(self) -> Path:
+        """The one that the user named, where a head alone lies apart from its backbone."""
+        return self.head_file.parent if self.head_file else self.folder.path
+
+    @property
+    def weights_fingerprint(self) -> str:
+        """Calibrations store it, so it must never change."""
+        heads = [self.head_file] if self.head_file else self.folder.value_head_files
+        return fingerprint(heads, self.folder.fingerprint)
 
     @property
     def model_class(self) -> Any:

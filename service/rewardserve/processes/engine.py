@@ -3,7 +3,7 @@
 import gc
 from pathlib import Path
 
-from rewardserve.api.metrics import Metrics
+from rewardserve.api.monitoring.metrics import Metrics
 from rewardserve.channel import Channel
 from rewardserve.config import ServerOptions
 from rewardserve.engine.proxy import EngineService

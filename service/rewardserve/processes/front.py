@@ -16,7 +16,7 @@ from typing import Any
 import uvicorn
 
 from rewardserve.api.app import create_app
-from rewardserve.api.metrics import Metrics
+from rewardserve.api.monitoring.metrics import Metrics
 from rewardserve.api.server import allow_many_connections, uvicorn_config
 from rewardserve.api.service import Service
 from rewardserve.api.traffic import Traffic
@@ -54,6 +54,12 @@ class _Server(uvicorn.Server):
         await asyncio.get_running_loop().connect_accepted_socket(make, connection)
 
 
+class _Central:
+    def __init__(self, supervisor: Channel) -> None:
+        self.reload = partial(supervisor.call, "reload")
+        self.equal_answers = partial(supervisor.call, "equal_answers")
+
+
 class _Front:
     """What the supervisor calls, in this order."""
 
@@ -66,8 +72,8 @@ class _Front:
     def set_up(self, policy: Parcel[Policy | None]) -> None:
         common = self._common
         self._catalog = Catalog(partial(self.supervisor.call, "score"), self._engines, common.version)
-        metrics, reload = Metrics(common.metrics_folder, common.engine_pid), partial(self.supervisor.call, "reload")
-        service = Service(self._catalog, reload, metrics, common.traffic, policy.value)
+        metrics, central = Metrics(common.metrics_folder, common.engine_pid), _Central(self.supervisor)
+        service = Service(self._catalog, central, metrics, common.traffic, policy.value, common.config.server)
         self._server = _Server(uvicorn_config(create_app(service, common.config.server)))
 
     async def prepare(self, version: int, changes: Lineup) -> list[str]:

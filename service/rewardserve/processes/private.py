@@ -22,7 +22,7 @@ _LOOPBACK = {"host": "127.0.0.1", "port": 0}
 def private_server(config: Config) -> Iterator[Client]:
     """For offline commands, which so take the same way as any caller. Only their own client knows its key."""
     key = secrets.token_hex(16)
-    config = with_options(config, **_LOOPBACK, api_key=SecretStr(key), log_level="warning")
+    config = with_options(config, **_LOOPBACK, api_key=SecretStr(key), log_level="warning", record=None)
     if count_fronts(config.server):
         server = child_server(config)
     else:

@@ -14,7 +14,8 @@ import uvloop
 
 from rewardserve.api.app import create_app
 from rewardserve.api.logs import log_as_json
-from rewardserve.api.metrics import Metrics
+from rewardserve.api.monitoring.metrics import Metrics
+from rewardserve.api.monitoring.recorder import check_folder
 from rewardserve.api.server import Server, bind, listen
 from rewardserve.api.service import Service, with_policy
 from rewardserve.api.traffic import Traffic
@@ -29,15 +30,19 @@ from rewardserve.rewards.loading import read_settings
 log = logging.getLogger(__name__)
 
 _MOST_FRONTS = 8
+_SHARED_MEMORY = "/dev/shm"
 
 
 def serve(config: Config, on_listening: Callable[[str], None] = lambda url: log.info("listening on %s", url)) -> None:
     """Serves until SIGTERM or SIGINT, then answers what it has accepted and returns."""
     log_as_json(config.server.log_level)
     listener = bind(config.server)  # Before the slow part, so that a port in use is reported at once.
+    check_folder(config.server)
     fronts = count_fronts(config.server)
     if fronts:
-        with tempfile.TemporaryDirectory(prefix="rewardserve-") as metrics_folder:
+        # The counts are in mapped files, and on a full disk a write to one would kill its front.
+        in_memory = _SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else None
+        with tempfile.TemporaryDirectory(prefix="rewardserve-", dir=in_memory) as metrics_folder:
             healthy = uvloop.run(Supervisor(config, fronts, Path(metrics_folder)).serve(listener, on_listening))
     else:
         service, coordinator = load_here(config)
@@ -89,5 +94,5 @@ def load_here(config: Config) -> tuple[Service, Coordinator]:
         await coordinator.add(os.getpid(), catalog)
         return catalog
 
-    service = Service(asyncio.run(load()), coordinator.reload, metrics, Traffic.new(), policy)
+    service = Service(asyncio.run(load()), coordinator, metrics, Traffic.new(), policy, config.server)
     return service, coordinator

@@ -14,6 +14,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from prometheus_client.multiprocess import mark_process_dead
+
 from rewardserve.api.server import handle_stop, listen
 from rewardserve.api.service import with_policy
 from rewardserve.api.traffic import Traffic
@@ -30,6 +32,8 @@ from rewardserve.rewards.coordinator import Coordinator
 from rewardserve.rewards.lineup import Lineup
 from rewardserve.rewards.loading import read_settings
 from rewardserve.rewards.protocol import Scores
+from rewardserve.rewards.voting import Answer
+from rewardserve.wire import ScaleMove
 
 log = logging.getLogger(__name__)
 
@@ -91,9 +95,13 @@ class Supervisor:
         """Called by a front."""
         return self._coordinator.score(number, samples, options)
 
-    def reload(self, name: str) -> Awaitable[list[str]]:
+    def reload(self, name: str) -> Awaitable[dict[str, ScaleMove | None]]:
         """Called by a front."""
         return self._coordinator.reload(name)
+
+    def equal_answers(self, question: str, replies: list[str]) -> Awaitable[list[Answer]]:
+        """Called by a front."""
+        return self._coordinator.equal_answers(question, replies)
 
     async def _start(self) -> list[Child]:
         if any(settings.source() for settings in self._settings.values()):
@@ -132,6 +140,7 @@ class Supervisor:
             log.error("%s has died, and is replaced", front.name)
             self._open_fronts.remove(front)
             self._common.traffic.of_front(number).forget_front()
+            mark_process_dead(front.pid, str(self._common.metrics_folder))
             self._coordinator.remove(front.pid)
             front = await self._replace_front(number)
 

@@ -1,4 +1,4 @@
-"""What exists once for the whole server, however many fronts it has: rules, remote judges, and reloads."""
+"""What exists once for the whole server, however many fronts it has: rules, remote judges, votes and reloads."""
 
 import asyncio
 import logging
@@ -16,7 +16,9 @@ from rewardserve.rewards.fingerprints import fingerprint
 from rewardserve.rewards.lineup import Lineup, Shared
 from rewardserve.rewards.loading import read_again
 from rewardserve.rewards.protocol import Reward, RewardSettings, Scores
-from rewardserve.rewards.scale import check_scale
+from rewardserve.rewards.scale import Probed, checked_move
+from rewardserve.rewards.voting import AnswerReader
+from rewardserve.wire import ScaleMove
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +45,7 @@ class Coordinator:
         self._numbers = count()
         self._followers: dict[int, Follower] = {}
         self._swapping, self._switching = asyncio.Lock(), asyncio.Lock()
+        self.equal_answers = AnswerReader().equal_answers
 
     async def load(self) -> None:
         self._lineup = lineup = await self._start(self._lineup.settings)
@@ -73,25 +76,24 @@ class Coordinator:
     def remove(self, pid: int) -> None:
         self._followers.pop(pid, None)
 
-    async def reload(self, name: str) -> list[str]:
+    async def reload(self, name: str) -> dict[str, ScaleMove | None]:
         """Gives the rewards that are new. If it raises, nothing has changed. It goes on if its caller leaves."""
         return await asyncio.shield(self._reload(name))
 
-    async def _reload(self, name: str) -> list[str]:
+    async def _reload(self, name: str) -> dict[str, ScaleMove | None]:
         """Renews a reward, its parts, the models that share their backbones, and all that is made of those."""
         async with self._swapping:
             old = self._lineup
             changes = await self._start(self._read_again(name))
             try:
-                for each, model in changes.models.items():
-                    await self._check(each, model, changes.settings[each])
+                moves = {each: await self._check(each, changes) for each in changes.models}
                 renewed = await self._switch_to(changes)
             except Exception:
                 await self._stop(changes)
                 raise
             await asyncio.gather(*(follower.finish_swap() for follower in self._followers.values()))
             await self._stop(old.only(changes.settings))
-            return renewed
+            return {each: moves.get(each) for each in renewed}
 
     def _read_again(self, name: str) -> dict[str, RewardSettings]:
         models, fresh, waiting = self._lineup.models, dict[str, RewardSettings](), [name]
@@ -122,16 +124,21 @@ class Coordinator:
         if self._engines and lineup.models:
             await self._engines.unload(_engines_of(lineup.models.values()))
 
-    async def _check(self, name: str, model: LoadedModel, settings: RewardSettings) -> None:
+    async def _check(self, name: str, changes: Lineup) -> ScaleMove | None:
         assert self._engines
+        model, settings = changes.models[name], changes.settings[name]
         old, old_settings = self._lineup.models[name], self._lineup.settings[name]
         if model.spec.kind != old.spec.kind:
             raise SetupError(f"{name} is a {old.spec.kind}, and its path now holds a {model.spec.kind}")
         if not (scores := await self._engines.probe(model, settings.aggregate)):
             raise SetupError(f"{name} gives no finite score for ordinary text")
-        if settings.stated_scale() and settings.stated_scale() == old_settings.stated_scale():
-            with suppress(Overloaded), about_reward(name):  # The old engine may be dead.
-                check_scale(settings, await self._engines.probe(old, old_settings.aggregate), scores)
+        if model.spec.choices:  # A judge's own scores come from other questions.
+            return None
+        old_scores: list[float] = []
+        with suppress(Overloaded):  # The old engine may be dead.
+            old_scores = await self._engines.probe(old, old_settings.aggregate)
+        with about_reward(name):
+            return checked_move(Probed(old_settings, old, old_scores), Probed(settings, model, scores))
 
     async def _switch_to(self, changes: Lineup) -> list[str]:
         async with self._switching:

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 from pydantic import Field, FiniteFloat, field_validator
 
 from rewardserve.config import RewardDefaults, ScoreOptions
 from rewardserve.data.sample import Sample
-from rewardserve.engine.protocol import ModelSource
+from rewardserve.engine.protocol import LoadedModel, ModelSource
 from rewardserve.errors import ItemError
 from rewardserve.model.arrays import Floats
 
@@ -25,6 +25,20 @@ class Score:
     """Why a rule took the completion for wrong without comparing it. From a short fixed list, as it is a label."""
     outputs: Floats | None = None
     """A head's raw [positions, outputs]."""
+    clipped: bool = False
+
+
+def outcome_of(item: Score | ItemError) -> str:
+    if isinstance(item, ItemError):
+        return item.type
+    return item.flag or ("truncated" if item.truncated else "scored")
+
+
+class PartScores(NamedTuple):
+    name: str
+    rows: list[int]
+    """Which of the request's items it scored."""
+    scores: "Scores"
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,8 +48,8 @@ class Scores:
     computed_tokens: int = 0
     seconds: Mapping[str, float] = field(default_factory=dict)
     """By stage, before the model ran."""
-    parts: Sequence[tuple[str, "Scores"]] = ()
-    """For a combination, the name and the results of everything under it."""
+    parts: Sequence[PartScores] = ()
+    """For a combination, everything under it."""
     routes: Sequence[str | None] = ()
     """For a route, which way each item went."""
 
@@ -84,6 +98,10 @@ class RewardSettings(RewardDefaults):
     def stated_scale(self) -> tuple[object, ...]:
         """What it assumes of the range of its weights' raw scores, if anything."""
         return ()
+
+    def with_scale_of(self, model: LoadedModel) -> Self:
+        """With the mean and std that apply to that model's scores."""
+        return self
 
     def part_names(self) -> list[str]:
         return []

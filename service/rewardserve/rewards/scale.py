@@ -1,34 +1,76 @@
-"""Whether a scale that was chosen for the old weights still suits the new."""
+"""What a swap does to a reward's scale, and whether a scale that was chosen for the old weights suits the new."""
 
 from statistics import fmean, pstdev
+from typing import NamedTuple
 
+from rewardserve.engine.protocol import LoadedModel
 from rewardserve.errors import SetupError
 from rewardserve.rewards.protocol import RewardSettings
+from rewardserve.wire import Moments, ScaleMove
 
 _MOST_SHIFT, _MOST_STRETCH = 3, 4
 """In standard deviations, and as a factor. Further training moves scores by less."""
 
 
-def check_scale(settings: RewardSettings, old: list[float], new: list[float]) -> None:
-    """`old` and `new` are raw scores of the same texts."""
-    if not old or old == new:
-        return
-    (old_mean, old_spread), (new_mean, new_spread) = (fmean(old), pstdev(old)), (fmean(new), pstdev(new))
-    is_standardized = (settings.mean, settings.std) != (0, 1)
-    unit = max(old_spread, settings.std if is_standardized else 0)
-    shifted = abs(new_mean - old_mean) > _MOST_SHIFT * unit
-    stretched = new_spread > _MOST_STRETCH * unit or new_spread < old_spread / _MOST_STRETCH
-    if (is_standardized and (shifted or stretched)) or _off_scale(settings, new) > _off_scale(settings, old) + 0.5:
+class Probed(NamedTuple):
+    settings: RewardSettings
+    model: LoadedModel
+    raw: list[float]
+    """The scores of the built-in texts. Empty if it could not give them."""
+
+    @property
+    def scaled(self) -> list[float]:
+        applied = self.settings.with_scale_of(self.model)
+        return [(score - applied.mean) / applied.std for score in self.raw]
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether its mean and std come from a calibration."""
+        return bool(self.model.calibration) and self.settings.with_scale_of(self.model) is not self.settings
+
+    @property
+    def off_scale(self) -> float:
+        """The share that would be clipped, or would lose to a failure."""
+        lowest, highest = self.settings.clip or (-float("inf"), float("inf"))
+        if self.settings.failure_score is not None:
+            lowest = max(lowest, self.settings.failure_score)
+        return fmean(not lowest <= score <= highest for score in self.scaled)
+
+
+def checked_move(old: Probed, new: Probed) -> ScaleMove | None:
+    """Raises if the new scores would be on a scale that nobody chose."""
+    is_chosen = new.is_calibrated or new.settings.model_fields_set & {"mean", "std", "standardize"}
+    if old.is_calibrated and not is_chosen:
         raise SetupError(
-            f"on ordinary texts the old weights score {old_mean:.3g} ± {old_spread:.3g} and the new "
-            f"{new_mean:.3g} ± {new_spread:.3g}, so its mean, std, clip or failure_score is stale; "
+            "the old weights brought a mean and std, and the new bring none; run rewardtrain calibrate on them, "
+            "or set standardize = false"
+        )
+    if not old.raw:
+        return None
+    before, after = _moments(old.scaled), _moments(new.scaled)
+    stated = new.settings.stated_scale()
+    if stated and stated == old.settings.stated_scale() and _is_stale(old, new):
+        raise SetupError(
+            f"on ordinary texts the old weights score {before['mean']:.3g} ± {before['std']:.3g} and the new "
+            f"{after['mean']:.3g} ± {after['std']:.3g}, so its mean, std, clip or failure_score is stale; "
             "change them in its table, and reload again"
         )
+    if not before["std"]:
+        return ScaleMove(before=before, after=after, shift=None, stretch=None)
+    shift = (after["mean"] - before["mean"]) / before["std"]
+    return ScaleMove(before=before, after=after, shift=shift, stretch=after["std"] / before["std"])
 
 
-def _off_scale(settings: RewardSettings, raw: list[float]) -> float:
-    """The share that would be clipped, or would lose to a failure."""
-    lowest, highest = settings.clip or (-float("inf"), float("inf"))
-    if settings.failure_score is not None:
-        lowest = max(lowest, settings.failure_score)
-    return fmean(not lowest <= (score - settings.mean) / settings.std <= highest for score in raw)
+def _moments(scores: list[float]) -> Moments:
+    return Moments(mean=fmean(scores), std=pstdev(scores))
+
+
+def _is_stale(old: Probed, new: Probed) -> bool:
+    if new.off_scale > old.off_scale + 0.5:
+        return True
+    if (new.settings.mean, new.settings.std) == (0, 1):
+        return False
+    before, after = _moments(old.scaled), _moments(new.scaled)
+    unit = max(before["std"], 1)
+    shifted = abs(after["mean"] - before["mean"]) > _MOST_SHIFT * unit
+    return shifted or not before["std"] / _MOST_STRETCH <= after["std"] <= _MOST_STRETCH * unit

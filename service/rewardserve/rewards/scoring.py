@@ -92,8 +92,8 @@ def _scaled(item: Score | ItemError, settings: RewardSettings) -> Score | ItemEr
         return item
     if not math.isfinite(value := (item.value - settings.mean) / settings.std):
         return NonFiniteScore("its score is a NaN or an infinity")
-    if settings.clip:
-        value = min(max(value, settings.clip[0]), settings.clip[1])
+    if settings.clip and not settings.clip[0] <= value <= settings.clip[1]:
+        return replace(item, value=min(max(value, settings.clip[0]), settings.clip[1]), clipped=True)
     return item if value == item.value else replace(item, value=value)
 
 

@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
+from rewardserve.data.columns import Values
+from rewardserve.data.shapes import COLUMNS, FURTHER_COLUMNS, labelled_fields
 from rewardserve.data.tables import Record, check_renamed, keyed, read_arrow, read_table
 from rewardserve.errors import SetupError, describe
+from rewardtrain.data.groups import grouped
 from rewardtrain.data.rows import Row
-from rewardtrain.data.shapes import COLUMNS, FURTHER_COLUMNS, to_row
-from rewardtrain.settings import DataSettings
+from rewardtrain.settings import DataSettings, MeasureSettings
 
 _FILE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".gz")
 _MOST_NAMED = 5
@@ -27,8 +29,22 @@ def read_rows(source: str, settings: DataSettings) -> list[Row]:
     return list(checked((parse(record, settings) for record in read_records(source, settings)), source))
 
 
+def read_groups(settings: MeasureSettings) -> list[Row]:
+    """A row for each prompt that is to be measured."""
+    rows = [row for row in read_rows(settings.data, settings) if not settings.held_out or row.place < settings.held_out]
+    if not rows:
+        raise SetupError(f"--held-out {settings.held_out} leaves none of the rows of {settings.data}")
+    return grouped(rows)
+
+
+def check_readable(settings: DataSettings) -> None:
+    """Before a model is loaded for nothing."""
+    if next(read_records(settings.data, settings), None) is None:
+        raise SetupError(f"{settings.data} has no rows")
+
+
 def read_records(source: str, settings: DataSettings, objectives: Sequence[str] = ()) -> Iterator[Record]:
-    check_renamed(settings.columns, {*COLUMNS, *FURTHER_COLUMNS, *objectives})
+    check_renamed(settings.columns, {*COLUMNS, *FURTHER_COLUMNS, "metadata", *objectives})
     if (path := Path(source).expanduser()).is_file() or path.suffix.lower() in _FILE_SUFFIXES:
         # datasets would force one schema on all rows, and lose their line numbers.
         return islice(read_table(path, COLUMNS, settings.columns), settings.max_rows)
@@ -44,6 +60,13 @@ def parse(record: Record, settings: DataSettings, objectives: Sequence[str] = ()
         return Problem(record.line, describe(error.errors(), most=2))
     except (ValueError, LookupError, TypeError, AttributeError) as error:  # From a row of the wrong build.
         return Problem(record.line, f"{'it lacks ' * isinstance(error, KeyError)}{error}")
+
+
+def to_row(values: Values, line: int, objectives: Sequence[str] = ()) -> Row:
+    row = Row.model_validate(labelled_fields(values, objectives) | {"line": line})
+    if row.completions and not row.is_judged:
+        raise ValueError("its completions have no labels, ratings, scores, ranks, pairs or correct")
+    return row
 
 
 def checked[T](rows: Iterable[T | Problem], source: str) -> Iterator[T]:

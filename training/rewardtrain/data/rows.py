@@ -59,15 +59,15 @@ class Row(BaseModel):
 
     @property
     def question(self) -> str:
-        """The first user turn, whatever its case and spacing. Conversations that go on from it are no new prompt."""
-        turns = as_turns(self.prompt, "user")
-        first = next((turn["content"] for turn in turns if turn["role"] == "user"), "") or self.samples()[0].text
-        return " ".join(first.casefold().split())
+        return first_question(self._first_sample)
 
     @property
     def place(self) -> float:
-        """From 0 to 1, by its question alone. Those below a share are held out, in every run and across files."""
-        return int.from_bytes(hashlib.sha256(ascii(self.question).encode()).digest()[:8]) / 2**64
+        return place_of(self._first_sample)
+
+    @property
+    def _first_sample(self) -> Sample:
+        return Sample(self.prompt, self.completions[0] if self.completions else "")
 
     @property
     def is_judged(self) -> bool:
@@ -107,6 +107,18 @@ class Row(BaseModel):
 
     def _values(self) -> dict[int, float]:
         return {n: value for n, value in enumerate(self.ratings or self.label or []) if value is not None}
+
+
+def first_question(sample: Sample) -> str:
+    """The first user turn, whatever its case and spacing. Conversations that go on from it are no new prompt."""
+    turns = as_turns(sample.prompt, "user")
+    first = next((turn["content"] for turn in turns if turn["role"] == "user"), "") or sample.text
+    return " ".join(first.casefold().split())
+
+
+def place_of(sample: Sample) -> float:
+    """From 0 to 1, by its question alone. Those below a share are held out, in every run and across files."""
+    return int.from_bytes(hashlib.sha256(ascii(first_question(sample)).encode()).digest()[:8]) / 2**64
 
 
 def step_target(label: StepLabel, three_valued: bool) -> tuple[float, float, float]:

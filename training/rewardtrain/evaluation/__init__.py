@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from rewardserve.client import Client
+from rewardserve.config import ScoreOptions
 from rewardserve.errors import SetupError
 from rewardserve.wire import ModelInfo, rewards_under
 from rewardtrain.data.rows import Row
-from rewardtrain.evaluation import benchmarks, measures
+from rewardtrain.evaluation import benchmarks, measures, paired, selection
 from rewardtrain.evaluation.measures import Report, ScoredRow
 from rewardtrain.evaluation.perturb import PERTURBATIONS
 from rewardtrain.settings import EvalSettings
@@ -25,10 +26,11 @@ class Result(NamedTuple):
 
 def evaluate(rows: list[Row], client: Client, options: dict[str, Any], settings: EvalSettings) -> Result:
     probe = client.score_items([], **options)
-    if settings.held_out:
-        _check_unseen(rewards_under(probe.model, client.models()), settings.held_out)
+    rewards = rewards_under(probe.model, client.models())
+    check_unseen(rewards, settings.held_out)
+    reading = ScoreOptions(think_opened=(rewards[0]["defaults"] | options).get("think_opened"))
     options = options | {"fingerprint": probe.fingerprint, "on_error": "null", "details": probe.kind == "prm"}
-    scored = _score(rows, client, options)
+    scored = score_rows(rows, client, options)
     errors = [error for each in scored for error in each.errors]
     if len(errors) == sum(len(row.completions) for row in rows):
         raise SetupError(f"no completion could be scored: {errors[0] if errors else 'the rows have none'}")
@@ -41,7 +43,7 @@ def evaluate(rows: list[Row], client: Client, options: dict[str, Any], settings:
         "pairs": measures.pair_accuracy(scored),
         "subsets": dict(sorted(by_subset.items())) if len(by_subset) > 1 else None,
         "length": measures.length_bias(scored),
-        "best_of_n": measures.best_of_n(scored),
+        "best_of_n": selection.best_of_n(scored, probe.kind, reading),
         "outcomes": measures.accuracy(measures.outcome_verdicts(scored)) if probe.kind in measures.CHANCES else None,
         "steps": measures.accuracy(steps),
         "calibration": measures.calibration(steps or measures.predictions(scored, probe.kind)),
@@ -62,15 +64,17 @@ def evaluate(rows: list[Row], client: Client, options: dict[str, Any], settings:
 def compare(results: list[Result]) -> list[Report]:
     """The reports. Each after the first also has its lead over that one."""
     first, *others = results
-    leads = (measures.lead(other.scored, first.scored) for other in others)
-    return [first.report] + [
-        other.report | ({"against_the_first": lead} if lead else {}) for other, lead in zip(others, leads, strict=True)
-    ]
+    reports = [first.report]
+    for other in others:
+        give_chances = all(result.report["kind"] in measures.CHANCES for result in (first, other))
+        lead = paired.lead(other.scored, first.scored, give_chances)
+        reports.append(other.report | ({"against_the_first": lead} if lead else {}))
+    return reports
 
 
-def _check_unseen(models: list[ModelInfo], share: float) -> None:
+def check_unseen(models: list[ModelInfo], share: float | None) -> None:
     for model in models:
-        if (held_out := model.get("held_out", 1)) < share:
+        if share and (held_out := model.get("held_out", 1)) < share:
             advice = f"use --held-out {held_out:g}, or " * bool(held_out)
             raise SetupError(
                 f"the model card of {model['name']} says that training held out a share of {held_out:g}, so it has "
@@ -82,7 +86,7 @@ def _unpaired(row: Row) -> int:
     return 0 if row.preferences() else len(row.lines) or 1
 
 
-def _score(rows: list[Row], client: Client, options: dict[str, Any]) -> list[ScoredRow]:
+def score_rows(rows: list[Row], client: Client, options: dict[str, Any]) -> list[ScoredRow]:
     scored = []
     fields = {"prompt", "completions", "tools", "chat_template_kwargs", "reference"}
     with tqdm(total=len(rows), unit="row", disable=None, leave=False) as progress:
@@ -92,7 +96,7 @@ def _score(rows: list[Row], client: Client, options: dict[str, Any]) -> list[Sco
             messages = {error["index"]: error["message"].partition(": ")[2] for error in result.errors}
             for row in turn:
                 own = slice(start, start := start + len(row.completions))
-                steps = [[step["score"] for step in detail.get("steps", [])] for detail in result.details[own]]
+                steps = [detail.get("steps", []) for detail in result.details[own]]
                 errors = [
                     f"line {row.line_of(n - own.start)}: {messages[n]}"
                     for n in range(own.start, own.stop)
@@ -119,7 +123,7 @@ def _flips(scored: list[ScoredRow], client: Client, options: dict[str, Any], mos
             if _texts(after) != _texts(before):  # A pair that stays as it was cannot flip, and would dilute the share.
                 changed.append((after, pair.margin))
         again = zip(
-            (each.scores for each in _score([row for row, _ in changed], client, options)), changed, strict=True
+            (each.scores for each in score_rows([row for row, _ in changed], client, options)), changed, strict=True
         )
         flips = [(a - b) * margin < 0 for (a, b), (_, margin) in again if a is not None and b is not None]
         report |= {name: sum(flips) / len(flips) if flips else None, f"pairs_with_{name}": len(flips)}

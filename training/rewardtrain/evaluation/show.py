@@ -7,6 +7,8 @@ from typing import Any
 from rewardserve.errors import SetupError
 from rewardtrain.evaluation.measures import Report
 
+_MOST_LISTED = 20
+
 
 def as_text(report: Report) -> str:
     return "\n".join(_lines(report, ""))
@@ -27,13 +29,16 @@ def _lines(section: Report, indent: str) -> Iterator[str]:
             continue
         if isinstance(value, dict):
             yield from ["", name, *_lines(value, "  ")]
-        elif isinstance(value, list):
+        elif name == "bins":
             yield from _lines({f"bin {n}": row for n, row in enumerate(value, start=1)}, indent)
         else:
             yield f"{indent}{name.replace('_', ' '):<{32 - len(indent)}}{_cell(value)}"
 
 
 def _cell(value: Any) -> str:
+    if isinstance(value, list):
+        more = f" and {len(value) - _MOST_LISTED} more" if len(value) > _MOST_LISTED else ""
+        return ", ".join(map(str, value[:_MOST_LISTED])) + more or "none"
     if isinstance(value, tuple):
         return " to ".join(map(_cell, value))
     return f"{value:.3f}" if isinstance(value, float) else "-" if value is None else str(value)
@@ -45,6 +50,10 @@ def plot(reports: list[Report], file: Path) -> None:
     figure = Figure((13, 3.6 * len(reports)), layout="constrained")
     for report, row in zip(reports, figure.subplots(len(reports), 3, squeeze=False), strict=True):
         _draw(report, *row)
+    save(figure, file)
+
+
+def save(figure: Any, file: Path) -> None:
     try:
         figure.savefig(file, dpi=100)
     except (OSError, ValueError) as error:
@@ -62,7 +71,7 @@ def _draw(report: Report, accuracy: Any, best: Any, calibration: Any) -> None:
         accuracy.axvline(report["length"]["longer_wins_accuracy"], color="C1", linestyle="--", label="longer wins")
     accuracy.set(title="Accuracy, with its 95% interval", xlim=(0, 1))
     by_n = report.get("best_of_n", {})
-    for name in ("oracle", "picked", "random") if by_n else ():
+    for name in by_n.get("1", ()):
         best.plot(list(by_n), [row[name] for row in by_n.values()], marker="o", label=name)
     best.set(title="Best of N", xlabel="N", visible=bool(by_n))
     bins = report.get("calibration", {}).get("bins", [])

@@ -13,7 +13,8 @@ from rewardserve.data.sample import as_turns
 from rewardserve.data.tables import Renamed, check_renamed, keyed, read_table
 from rewardserve.errors import SetupError
 from rewardserve.model.arrays import sigmoid
-from rewardtrain.evaluation.measures import Report, interval
+from rewardtrain.evaluation.intervals import interval
+from rewardtrain.evaluation.measures import Report
 from rewardtrain.logistic import fit_logistic
 
 Match = tuple[Item, Item]

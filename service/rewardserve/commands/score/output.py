@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
 
-from rewardserve.commands.score.rows import Row
+from rewardserve.commands.items import Row
 from rewardserve.data.tables import Record, Renamed
 from rewardserve.errors import SetupError
 
@@ -114,6 +114,13 @@ class Output:
         if done:
             log.info("continuing after %d rows", done)
         return Done(done, bad, unsure)
+
+    def stored_scores(self, records: Iterable[Record]) -> Iterator[tuple[Record, Row]]:
+        """Of the rows that are done, whose `records` these are."""
+        self._file.seek(0)
+        for record, line in zip(records, self._file, strict=False):
+            row = json.loads(line)
+            yield record, {name: row[own] for name in _TOLERANCES if (own := _free_name(name, record.stored)) in row}
 
     def confirm(self, scored: Iterable[tuple[Record, Row]]) -> None:
         """That its first rows hold these scores."""

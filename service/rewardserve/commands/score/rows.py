@@ -1,80 +1,23 @@
-"""A row as an item of a request, and its results as new columns."""
+"""Rows' items in one request, and their results as new columns."""
 
 from bisect import bisect_left
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
-from pydantic import ValidationError
-
-from rewardserve.api.requests import Item
 from rewardserve.client import Client, Result, ServerError
-from rewardserve.data.columns import (
-    CONTEXT,
-    PAIRED,
-    WHOLE,
-    Values,
-    chosen_and_rejected,
-    in_context,
-    prompt_of,
-    split_sides,
-    split_whole,
-)
-from rewardserve.data.messages import decoded
-from rewardserve.data.tables import Record, Renamed, column_key, keyed
-from rewardserve.errors import describe
+from rewardserve.commands.items import ItemReader, Row
 from rewardserve.wire import best_first
 
-Row = dict[str, Any]
 Group = list[Row | str]
 """Items that must be in one request. In an item's place may stand what is wrong with its row."""
-
-COLUMNS = (*Item.model_fields, *CONTEXT, *PAIRED, *WHOLE)
-
-
-def item_of(values: Values) -> Row:
-    """A row has the fields of an item, or else a pair, or a whole conversation."""
-    item = {name: value for name, value in values.items() if name in Item.model_fields and value is not None}
-    if "completion" in item or "completions" in item:
-        if "prompt" not in item and (prompt := prompt_of(values)) is not None:
-            item["prompt"] = prompt
-    elif any(values.get(name) is not None for name in PAIRED):
-        good, bad = sides = chosen_and_rejected(values)
-        if isinstance(good, list) and isinstance(bad, list) and all(isinstance(each, str) for each in good):
-            item["completions"] = good + bad
-        else:
-            item |= split_sides(values, sides)
-    elif found := split_whole(values):
-        item |= {"prompt": found["prompt"], "completion": found["completions"][0]}
-    if "prompt" in item:
-        item |= {name: value for name, value in in_context(values, item["prompt"]).items() if value is not None}
-    return item
 
 
 @dataclass(frozen=True)
 class Scorer:
     client: Client
     options: dict[str, Any]
-    renamed: Renamed
-    routed_by: list[str]
-    """The keys of metadata that a route reads. A column of that name stands for one."""
-
-    def item(self, record: Record) -> Row | str:
-        if record.problem:
-            return record.problem
-        try:
-            values = keyed(record.values, self.renamed)
-            item = item_of(values)
-            routed = {key: values[column_key(key)] for key in self.routed_by if column_key(key) in values}
-            if routed:
-                own = decoded(item.get("metadata") or {})
-                item["metadata"] = routed | (own if isinstance(own, dict) else {"metadata": own})
-            Item.model_validate(item)
-        except ValidationError as error:
-            return describe(error.errors())
-        except (ValueError, TypeError) as error:
-            return str(error)
-        return item
+    item: ItemReader
 
     def columns(self, groups: list[Group]) -> list[Row]:
         """For each of the groups' rows, in order."""

@@ -10,7 +10,8 @@ from contextlib import closing
 from itertools import islice
 
 from rewardserve.api.requests import MAX_ITEMS, Item
-from rewardserve.commands.score.rows import Group, Row, Scorer, completions_in
+from rewardserve.commands.items import Row
+from rewardserve.commands.score.rows import Group, Scorer, completions_in
 from rewardserve.data.sample import prompt_key
 from rewardserve.data.tables import Record
 from rewardserve.errors import SetupError

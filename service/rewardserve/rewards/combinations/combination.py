@@ -9,7 +9,7 @@ from rewardserve.config import ScoreOptions
 from rewardserve.data.sample import Sample
 from rewardserve.errors import ItemError
 from rewardserve.rewards.derived import Derived
-from rewardserve.rewards.protocol import Reward, RewardSettings, Score, Scores
+from rewardserve.rewards.protocol import PartScores, Reward, RewardSettings, Score, Scores
 from rewardserve.rewards.scoring import as_read, finished, with_defaults
 
 Results = Mapping[str, Mapping[int, Score | ItemError]]
@@ -84,7 +84,7 @@ class _Plan:
             own,
             input_tokens=sum(each.input_tokens for each in ran),
             computed_tokens=sum(each.computed_tokens for each in ran),
-            parts=[(run.reward.name, scores) for run, scores in self._done.items()],
+            parts=[PartScores(run.reward.name, sorted(run.rows), scores) for run, scores in self._done.items()],
         )
 
     def _add(self, reward: Reward, options: ScoreOptions, rows: list[int]) -> _Run:

@@ -35,7 +35,7 @@ class ModelReward:
         self.fingerprint = fingerprint(settings, loaded.fingerprint)
         self.kind: str = loaded.spec.kind
         self.renderer = Renderer(loaded.tokenizer.value, loaded.spec, loaded.max_length)
-        self._spec, self._loaded, self._engines, self._rendering = loaded.spec, loaded, engines, rendering
+        self._spec, self.loaded, self._engines, self._rendering = loaded.spec, loaded, engines, rendering
 
     def weigh(self, objectives: Mapping[str, float]) -> None:
         """The score becomes the weighted sum of these. The others count for nothing."""
@@ -79,7 +79,7 @@ class ModelReward:
         items = await self.render(samples, options)
         tokenize_seconds = time.perf_counter() - began
         good = [item for item in items if isinstance(item, Rendered)]
-        done = await self._engines.run(self._loaded.engine, good)
+        done = await self._engines.run(self.loaded.engine, good)
         outputs = iter(done.items)
         scores: list[Score | ItemError] = []
         for count, item in enumerate(items, start=1):
@@ -88,7 +88,7 @@ class ModelReward:
             elif isinstance(rows := next(outputs), ItemError):
                 scores.append(rows)
             else:
-                scores.append(read_out(self._spec, item, rows[:, self._loaded.columns], options))
+                scores.append(read_out(self._spec, item, self.loaded.own(rows), options))
             if count % _TURN == 0:
                 await asyncio.sleep(0)
         seconds = {"tokenize": tokenize_seconds, "queue": done.queue_seconds}
@@ -96,10 +96,10 @@ class ModelReward:
 
     async def write(self, ids: Ints, most: int) -> tuple[Floats, int]:
         """For a judge: a row for each token that it writes after `ids`, and how many tokens that took to compute."""
-        done = await self._engines.run(self._loaded.engine, [Rendered(ids, ints([len(ids) - 1]), writes=most)])
+        done = await self._engines.run(self.loaded.engine, [Rendered(ids, ints([len(ids) - 1]), writes=most)])
         if isinstance(rows := done.items[0], ItemError):
             raise rows
-        return rows[:, self._loaded.columns], done.computed_tokens
+        return self.loaded.own(rows), done.computed_tokens
 
     async def _render_aside(self, samples: Sequence[Sample], options: ScoreOptions) -> list[Rendered | ItemError]:
         abandoned = Event()

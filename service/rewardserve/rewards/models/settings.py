@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Self
 from pydantic import Field, FiniteFloat, model_validator
 
 from rewardserve.config import ModelOptions
-from rewardserve.engine.protocol import ModelSource
+from rewardserve.engine.protocol import LoadedModel, ModelSource
+from rewardserve.errors import SetupError
+from rewardserve.model.scores import default_aggregate
 from rewardserve.rewards.protocol import Reward, RewardSettings
 
 if TYPE_CHECKING:
@@ -35,11 +37,23 @@ class Settings(RewardSettings, ModelOptions):
         options = ModelOptions(**self.model_dump(include=set(ModelOptions.model_fields)))
         return ModelSource(self.path, options, self.backbone)
 
+    def with_scale_of(self, model: LoadedModel) -> Self:
+        """A calibration applies by default. The mean and std that another trainer has recorded must be asked for."""
+        stored = model.calibration
+        if stored and stored.moments and self.model_fields_set.isdisjoint({"mean", "std"}):
+            if self.objectives or (self.aggregate or default_aggregate(model.spec)) != stored.aggregate:
+                raise SetupError(
+                    f"{self.path} was calibrated with the aggregate {stored.aggregate} and its own objectives; "
+                    "calibrate it again, or state mean and std, or set standardize = false"
+                )
+        elif not (self.standardize and "moments" in model.facts):
+            return self
+        mean, std = model.facts["moments"]
+        return self.model_copy(update={"mean": mean, "std": std})
+
     def build(self, name: str, model: "ModelReward | None", parts: Mapping[str, Reward]) -> Reward:
         assert model
         if self.objectives:
             model.weigh(self.objectives)
-        if self.standardize:
-            mean, std = model.facts["moments"]
-            model.settings = self.model_copy(update={"mean": mean, "std": std})
+        model.settings = self.with_scale_of(model.loaded)
         return model

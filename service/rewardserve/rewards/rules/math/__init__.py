@@ -8,7 +8,7 @@ from rewardserve.rewards.protocol import Reward, Score
 from rewardserve.rewards.rules.pool import WorkerSettings
 from rewardserve.rewards.rules.text_rule import Reference, answer_and_references, text_rule
 
-_QUESTIONS_END = 500
+QUESTIONS_END = 500
 _LIBRARIES = ("math-verify", "latex2sympy2_extended", "sympy")
 
 
@@ -18,7 +18,7 @@ class Settings(WorkerSettings):
 
 
 def _arguments(sample: Sample) -> tuple[str, str, list[Reference]]:
-    return sample.question[-_QUESTIONS_END:], *answer_and_references(sample)
+    return sample.question[-QUESTIONS_END:], *answer_and_references(sample)
 
 
 def _prepare() -> Callable[..., Score]:

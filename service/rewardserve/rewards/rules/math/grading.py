@@ -23,7 +23,7 @@ _LABEL = re.compile(r"\A(?:\([A-J]\)|[A-J][:)]) (?=[-\d\\$(])")
 _WORDS = re.compile(r"[^\W\d_]{2,}(?:[ '-][^\W\d_]+)*")
 # Letters that are more likely multiplied than read: mgh, xy, abc.
 _PRODUCT = re.compile(r"[b-df-hj-np-tv-zB-DF-HJ-NP-TV-Z ]+|[abcxyz ]+")
-_EXPLANATION = re.compile(r"[,;:(] ?(?!.*\b(?:or|maybe|perhaps)\b)\w+ \w+ \w.*| (?:because|since) .*")
+EXPLANATION = re.compile(r"[,;:(] ?(?!.*\b(?:or|maybe|perhaps)\b)\w+ \w+ \w.*| (?:because|since) .*")
 _CLOCK = re.compile(r"([01]?\d|2[0-4])(?::([0-5]\d))? ?(?:([ap])\.? ?m\.?)?", re.IGNORECASE)
 # Dates, versions and ratios of three terms look like arithmetic.
 _NUMBER_SEQUENCE = re.compile(r"\d+(?: ?: ?\d+){2,}|\d+(?:\.\d+){2,}|\d{4}-\d\d-\d\d|\d\d?/\d\d?/\d{4}")
@@ -33,14 +33,14 @@ _WORKED = re.compile(r"(?!.*\b(?:or|and)\b)(?:\([^=()]*+\)|[^=,;])*+(?:(?<![<>!]
 _UNSOLVED = re.compile(r"\d ?[a-fknp-ru-z](?![a-z(])(?! [\d$])|(?<![a-z\\])[a-z](?:\^\{\d\})? ?[-+] ?\d(?![^(]*\))")
 _BARE_LIST = re.compile(r"[^(\[{,]+,.+")
 # What pandas and spreadsheets write for a missing value.
-_NO_VALUE = re.compile(r"(?i)nan|#?n/a|#[a-z/0]+[!?]|\W*")
+NO_VALUE = re.compile(r"(?i)nan|#?n/a|#[a-z/0]+[!?]|\W*")
 _NEEDLESS_SPACE = re.compile(r"(?<!\d) | (?!\d)")
 
 
 def grade(question: str, reply: str, references: list[Reference]) -> Score:
     shown = None
     for reference in [reading for given in references for reading in _readings(given)]:
-        answers = list(dict.fromkeys(finding.final_answers(reply, in_words=_is_in_words(reference))))
+        answers = list(dict.fromkeys(finding.final_answers(reply, in_words=is_in_words(reference))))
         shown = ", ".join(answers) or shown
         if answers and _all_match(reference, list(map(tidy, answers)), question):
             return verdict(shown, right=True)
@@ -57,34 +57,34 @@ def _readings(reference: Reference) -> list[str]:
         texts = [re.sub(r"\$\s*\n\s*\$", "$, $", reference)]
         if finding.is_prose(reference):
             texts.append(", ".join(finding.final_answers(reference)))
-    readings = [text for text in map(tidy, texts) if not _NO_VALUE.fullmatch(text)]
+    readings = [text for text in map(tidy, texts) if not NO_VALUE.fullmatch(text)]
     if not readings:
         raise BadReference("its reference holds no answer that can be parsed")
     return readings
 
 
-def _is_in_words(reference: str) -> bool:
+def is_in_words(reference: str) -> bool:
     return bool(_CHOICE.fullmatch(reference) or (_WORDS.fullmatch(reference) and not _PRODUCT.fullmatch(reference)))
 
 
 def _all_match(reference: str, answers: list[str], question: str) -> bool:
     """Several answers are right as several forms of the reference, or as its whole list. So guesses earn nothing."""
-    if all(_matches(reference, answer, question) for answer in answers):
+    if all(matches(reference, answer, question) for answer in answers):
         return True
-    is_list = 1 < len(answers) <= _LONGEST_LIST and not _is_in_words(reference)
-    return is_list and _matches(reference, ", ".join(answers), question)
+    is_list = 1 < len(answers) <= _LONGEST_LIST and not is_in_words(reference)
+    return is_list and matches(reference, ", ".join(answers), question)
 
 
-def _matches(reference: str, answer: str, question: str) -> bool:
+def matches(reference: str, answer: str, question: str) -> bool:
     if _NEEDLESS_SPACE.sub("", reference) == _NEEDLESS_SPACE.sub("", answer):
         return True
     worked = None if "=" in reference else _WORKED.fullmatch(answer)
     if worked and worked[1].count("{") == worked[1].count("}"):
-        return not _UNSOLVED.search(answer.partition("=")[0]) and _matches(reference, worked[1], question)
+        return not _UNSOLVED.search(answer.partition("=")[0]) and matches(reference, worked[1], question)
     if choice := _CHOICE.fullmatch(reference):
-        return _choices(answer) == {(choice[1] or choice[2]).upper()}
-    if _is_in_words(reference):
-        return _letters(reference) == _letters(_EXPLANATION.sub("", answer))
+        return choices(answer) == {(choice[1] or choice[2]).upper()}
+    if is_in_words(reference):
+        return _letters(reference) == _letters(EXPLANATION.sub("", answer))
     reference, answer = _LABEL.sub("", reference), _LABEL.sub("", answer)
     if _NUMBER_SEQUENCE.fullmatch(reference) or _NUMBER_SEQUENCE.fullmatch(answer):
         return re.sub(r"\b0+| ", "", reference) == re.sub(r"\b0+| ", "", answer)
@@ -109,7 +109,7 @@ def _same_quantity(reference: str, answer: str, question: str) -> bool:
     return is_unsure and algebra.equal(reference, answer)
 
 
-def _choices(answer: str) -> set[str]:
+def choices(answer: str) -> set[str]:
     if not (first := _CHOSEN.match(answer)):
         return set()
     rest = re.split(r"\b(?:because|since|not)\b", answer[first.end() :])[0]

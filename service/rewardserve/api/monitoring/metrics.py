@@ -1,7 +1,8 @@
 """Prometheus metrics. Every label's values come from the server, never from a request."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,15 +20,13 @@ from prometheus_client import (
 from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 
+from rewardserve.api.monitoring.score_metrics import ScoreMetrics, with_raw_series_derived
+from rewardserve.data.sample import Sample
 from rewardserve.engine.protocol import EngineStatus
-from rewardserve.errors import ItemError
-from rewardserve.rewards.protocol import Score, Scores
+from rewardserve.rewards.protocol import Reward, Score, Scores, outcome_of
 
 _SECONDS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
 _TOKENS = tuple(4**power for power in range(9))
-# Wide enough for raw logits, and fine enough between 0 and 1 for probabilities.
-# Before 0.27, prometheus-client leaves out the sum of a histogram that has negative buckets.
-_SCORES = (-32, -16, -8, -4, -2, -1, -0.5, 0, 0.1, 0.25, 0.5, 0.75, 0.9, 1, 2, 4, 8, 16, 32)
 _ENGINE_FACTS = {
     "alive": "0 if its worker is dead or stuck.",
     "queued_tokens": "Tokens of the requests that wait or run.",
@@ -52,10 +51,10 @@ class Metrics:
 
         self._requests = counter("requests", "Requests answered.", ["route", "status"])
         self._seconds = histogram("request_seconds", "Time to answer a request.", ["route"], buckets=_SECONDS)
-        self._scores = histogram("score", "Scores that a reward gave.", ["model"], buckets=_SCORES)
+        self._scores = ScoreMetrics(self._series)
         self._items = counter("items", "Items in answered requests, by outcome.", ["model", "outcome"])
         self._route_items = counter("route_items", "A route reward's items.", ["model", "route", "outcome"])
-        self._route_scores = histogram("route_score", "A route reward's scores.", ["model", "route"], buckets=_SCORES)
+        self._recorded = counter("recorded", "Rollouts for --record, written or dropped.", ["outcome"])
         self._errors = counter("errors", "Requests that failed, by the error's type.", ["type"])
         self._stages = histogram(
             "stage_seconds", "A request's time before its model ran.", ["model", "stage"], buckets=_SECONDS
@@ -65,8 +64,12 @@ class Metrics:
         self._batch_tokens = histogram("batch_tokens", "Tokens in a batch.", ["backbone"], buckets=_TOKENS)
         self._batch_seconds = histogram("batch_seconds", "Time that a batch took.", ["backbone"], buckets=_SECONDS)
 
-    def as_text(self, backbones: Mapping[str, EngineStatus]) -> bytes:
-        families = [*self._process.collect(), *self._counted()]
+    def as_text(self, backbones: Mapping[str, EngineStatus], rewards: Iterable[Reward]) -> bytes:
+        self._scores.publish()
+        info = GaugeMetricFamily("rewardserve_reward_info", "What is served.", labels=["model", "kind", "fingerprint"])
+        for reward in rewards:
+            info.add_metric([reward.name, reward.kind, reward.fingerprint], 1)
+        families = [*self._process.collect(), *with_raw_series_derived(self._counted()), info]
         for fact, meaning in _ENGINE_FACTS.items():
             gauge = GaugeMetricFamily(f"rewardserve_{fact}", meaning, labels=["backbone"])
             for name, status in backbones.items():
@@ -78,7 +81,10 @@ class Metrics:
         if not self._folder:
             return self._registry.collect()
         # A file is empty for a moment when it is made, and the library cannot read it then.
-        files = [str(file) for file in self._folder.glob("*.db") if file.stat().st_size]
+        files = []
+        for file in self._folder.glob("*.db"):
+            with suppress(FileNotFoundError):  # A dead front's recent sums are deleted.
+                files += [str(file)] if file.stat().st_size else []
         return list(MultiProcessCollector.merge(files))
 
     def _series(self, kind: Any, *definition: Any, **options: Any) -> Callable[..., Any]:
@@ -91,34 +97,30 @@ class Metrics:
         self._requests(route, status).inc()
         self._seconds(route).observe(seconds)
 
-    def scored(self, model: str, results: Scores) -> None:
+    def scored(self, model: str, samples: Sequence[Sample], results: Scores) -> None:
         """Tokens are counted under the model that ran them, and not again under a combination."""
-        for name, part in results.parts:
-            self.scored(name, part)
+        for part in results.parts:
+            self.scored(part.name, [samples[row] for row in part.rows], part.scores)
         if not results.parts:
             self._input_tokens(model).inc(results.input_tokens)
             self._computed_tokens(model).inc(results.computed_tokens)
         for stage, seconds in results.seconds.items():
             self._stages(model, stage).observe(seconds)
         for item in results.items:
-            self._items(model, _outcome(item)).inc()
-            if isinstance(item, Score):
-                self._scores(model).observe(item.value)
+            self._items(model, outcome_of(item)).inc()
+        self._scores.add(model, samples, results.items)
         for route, item in zip(results.routes, results.items, strict=False):
             if route is not None:
-                self._route_items(model, route, _outcome(item)).inc()
+                self._route_items(model, route, outcome_of(item)).inc()
                 if isinstance(item, Score):
-                    self._route_scores(model, route).observe(item.value)
+                    self._scores.add_scores(model, route, [item.value])
+
+    def recorded(self, outcome: str, rollouts: int) -> None:
+        self._recorded(outcome).inc(rollouts)
 
     def batch(self, backbone: str, tokens: int, seconds: float) -> None:
         self._batch_tokens(backbone).observe(tokens)
         self._batch_seconds(backbone).observe(seconds)
-
-
-def _outcome(item: Score | ItemError) -> str:
-    if isinstance(item, ItemError):
-        return item.type
-    return item.flag or ("truncated" if item.truncated else "scored")
 
 
 def exposition(families: Iterable[Metric]) -> bytes:

@@ -22,12 +22,7 @@ _HELPSTEER_TURN = re.compile(r"\n?<extra_id_1>(User|Assistant)\n")
 
 def one_answer(values: Values) -> Values:
     """TRL's outcomes, thumbs, HelpSteer's ratings, and the like."""
-    if (answer := next((values[name] for name in ANSWERS if values.get(name) is not None), None)) is not None:
-        prompt = helpsteer_prompt(values) if "helpfulness" in values else prompt_of(values)
-        fields = {"prompt": prompt, "completions": [as_messages(answer)]}
-    elif found := split_whole(values):
-        fields = found
-    else:
+    if not (fields := only_answer(values)):
         raise ValueError("its answer is null")
     rating, grade = number(values, *RATINGS), first_of(values, GRADES)
     if (word := str(grade).strip().lower().replace(" ", "_").removesuffix(".0")) in _GOOD | _BAD:
@@ -37,6 +32,13 @@ def one_answer(values: Values) -> Values:
     if rating is None and values.keys().isdisjoint(GRADES):
         rating = number(values, *SCORES)
     return fields | {"lone": True, "ratings": [rating]}
+
+
+def only_answer(values: Values) -> Values:
+    if (answer := next((values[name] for name in ANSWERS if values.get(name) is not None), None)) is None:
+        return split_whole(values) or {}
+    prompt = helpsteer_prompt(values) if "helpfulness" in values else prompt_of(values)
+    return {"prompt": prompt, "completions": [as_messages(answer)]}
 
 
 def helpsteer_prompt(values: Values) -> Any:
@@ -85,11 +87,16 @@ def graded_solutions(values: Values) -> Values:
     return {"completions": solutions, "label": right, "reference": values["ground_truth"]}
 
 
+def is_gsm8k(values: Values) -> bool:
+    return isinstance(values["answer"], str) and bool(re.search(r"####\s*-?[\d,]+\s*\Z", values["answer"]))
+
+
 def gsm8k(values: Values) -> Values:
     """The solution, and a wrong one: the same with another number for the result of its last line."""
-    work, mark, result = values["answer"].rpartition("####")
-    if not mark or not re.fullmatch(r"-?[\d,]+", result := result.strip()):
+    if not is_gsm8k(values):
         raise ValueError("answer: should end in #### and a whole number")
+    work, _, result = values["answer"].rstrip().rpartition("####")
+    result = result.strip()
     number = int(result.replace(",", ""))
     other = str(number + random.Random(work).choice([-1, 1, 2, 10]) * max(1, abs(number) // 20))
     earlier, newline, last = work.rstrip().rpartition("\n")

@@ -1,4 +1,4 @@
-"""The shapes that labelled data comes in. Each is known by its columns, and gives the fields of a `Row`."""
+"""The shapes that data sets come in. Each is known by its columns, and gives a prompt, completions and labels."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -6,8 +6,7 @@ from itertools import product
 
 from rewardserve.data.columns import CONTEXT, PAIRED, PROMPTS, WHOLE, Values, in_context, is_blank, prompt_of
 from rewardserve.data.messages import decoded
-from rewardtrain.data.rows import Row
-from rewardtrain.data.shapes import answers, pairs, steps
+from rewardserve.data.shapes import answers, pairs, steps
 
 Shape = Callable[[Values], Values]
 
@@ -52,22 +51,38 @@ FURTHER_COLUMNS = {
 }
 
 
-def to_row(values: Values, line: int, objectives: Sequence[str] = ()) -> Row:
+def labelled_fields(values: Values, objectives: Sequence[str] = ()) -> Values:
     """`objectives` are the columns, or UltraFeedback's aspects, that are wanted as its `attributes`."""
     if media := [name for name in _MEDIA if not is_blank(decoded(values.get(name)))]:
         raise ValueError(f"it has {media[0]}, and only text is read; to go without them, give --columns {media[0]}=")
     subset, row_id = values.get("domain") or values.get("subset"), values.get("id")
     fields = {name: values.get(name) for name in ("chat_template_kwargs", "reference")}
-    fields |= {"line": line, "subset": str(subset) if subset else None, "id": None if is_blank(row_id) else str(row_id)}
+    fields |= {"subset": str(subset) if subset else None, "id": None if is_blank(row_id) else str(row_id)}
     fields |= _shape_of(values, objectives)(values)
     if is_blank(prompt := fields["prompt"] if "prompt" in fields else prompt_of(values)):
         empty = [f"its {name} is empty" for name in (*PROMPTS, "context", "history") if name in values]
         raise ValueError(empty[0] if empty else "it lacks a prompt; name its column with --columns prompt=NAME")
     fields["attributes"] = _attributes(values, fields.get("attributes"), objectives)
-    row = Row.model_validate(fields | in_context(values, prompt))
-    if row.completions and not row.is_judged:
-        raise ValueError("its completions have no labels, ratings, scores, ranks, pairs or correct")
-    return row
+    return fields | in_context(values, prompt)
+
+
+def unlabelled_fields(values: Values, made_up: bool = False) -> Values:
+    """The completions of a row of any shape, whatever its labels. Empty if it has none.
+
+    `made_up` adds the wrong solution that training makes for a GSM8K row.
+    """
+    shape = _shape_of(values, ()) if _possible_shapes(frozenset(values), ()) else None
+    has_reply = any(values.get(name) is not None for name in ("response", "output"))
+    if shape is None or shape is answers.one_answer:
+        return answers.only_answer(values)
+    if has_reply and shape in (answers.gsm8k, answers.graded_solutions):
+        return answers.only_answer(values)
+    if shape is answers.gsm8k:
+        if not answers.is_gsm8k(values):
+            return answers.only_answer(values)
+        fields = shape(values)
+        return fields if made_up else fields | {"completions": [values["answer"]]}
+    return shape(values)
 
 
 def _shape_of(values: Values, objectives: Sequence[str]) -> Shape:

@@ -6,7 +6,7 @@ from typing import Any
 
 from rewardserve.data.chats import as_messages
 from rewardserve.data.columns import Values, chosen_and_rejected, split_sides
-from rewardtrain.data.shapes.answers import helpsteer_prompt, number
+from rewardserve.data.shapes.answers import helpsteer_prompt, number
 
 RATED_PAIRS = [
     ("chosen_rating", "rejected_rating"),

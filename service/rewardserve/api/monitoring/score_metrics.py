@@ -1,0 +1,110 @@
+"""The metrics that show what a reward favours. Each process counts raw series, and a scrape derives these."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client.metrics_core import GaugeMetricFamily, Metric
+
+from rewardserve.api.monitoring.buckets import Buckets, cumulative
+from rewardserve.api.monitoring.correlation import RunningSums, Sums
+from rewardserve.data.sample import Sample
+from rewardserve.errors import ItemError
+from rewardserve.rewards.protocol import Score
+
+_CHARACTERS = tuple(2**power for power in range(4, 19))
+_PUBLISH_SECONDS = 0.5
+
+
+class ScoreMetrics:
+    def __init__(self, series: Callable[..., Any]) -> None:
+        """`series` defines a metric, and gives the function that finds its series by their labels."""
+        self._counts = series(Counter, "raw_counts", "", ["model", "route", "edge"])
+        self._totals = series(Gauge, "raw_totals", "", ["model", "route"], multiprocess_mode="sum")
+        self._sums = series(Gauge, "raw_sums", "", ["model", "among", "field"], multiprocess_mode="livesum")
+        self._clipped = series(Counter, "clipped", "Scores that were moved to an end of `clip`.", ["model"])
+        self._lengths = series(
+            Histogram, "completion_characters", "The length of what was scored.", ["model"], buckets=_CHARACTERS
+        )
+        self._buckets: defaultdict[tuple[str, str], Buckets] = defaultdict(Buckets)
+        self._running: defaultdict[tuple[str, str], RunningSums] = defaultdict(RunningSums)
+        self._publishing: asyncio.TimerHandle | None = None
+
+    def add(self, model: str, samples: Sequence[Sample], items: Sequence[Score | ItemError]) -> None:
+        scored = [(sample, item) for sample, item in zip(samples, items, strict=True) if isinstance(item, Score)]
+        self.add_scores(model, "", [item.value for _, item in scored])
+        self._clipped(model).inc(sum(item.clipped for _, item in scored))
+        by_prompt = defaultdict(list)
+        for sample, item in scored:
+            length = sample.length
+            if length is not None:
+                self._lengths(model).observe(length)
+            by_prompt[_prompt_hash(sample)].append((item.value, length or 0))
+        for prompt, scores_and_lengths in by_prompt.items():
+            self._running[model, "all"].add(None, scores_and_lengths)
+            if prompt is not None:
+                self._running[model, "prompt"].add(prompt, scores_and_lengths)
+        if not self._publishing:  # Later and at once, since it takes longer than all of the above.
+            self._publishing = asyncio.get_running_loop().call_later(_PUBLISH_SECONDS, self.publish)
+
+    def add_scores(self, model: str, route: str, scores: list[float]) -> None:
+        """To the histogram alone."""
+        buckets = self._buckets[model, route]
+        for score in scores:
+            self._counts(model, route, buckets.edge_for(score)).inc()
+        self._totals(model, route).inc(sum(scores))
+
+    def publish(self) -> None:
+        self._publishing = None
+        for labels, running in self._running.items():
+            for field, value in running.sums._asdict().items():
+                self._sums(*labels, field).set(value)
+
+
+def with_raw_series_derived(families: Iterable[Metric]) -> list[Metric]:
+    by_name = {family.name: family for family in families}
+    counts, totals, sums = (by_name.pop(f"rewardserve_raw_{name}", None) for name in ("counts", "totals", "sums"))
+    return [*by_name.values(), *_histograms(counts, totals), *_gauges(sums)]
+
+
+def _prompt_hash(sample: Sample) -> int | None:
+    if sample.verbatim:
+        return None
+    if isinstance(sample.prompt, str):
+        return hash((sample.prompt,))
+    return hash(tuple(message.text for message in sample.prompt))
+
+
+def _table(family: Metric | None, first: str, second: str, third: str = "") -> dict[tuple[str, str], dict[str, float]]:
+    """Its values by the first two labels, and then by the third."""
+    table: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+    for sample in family.samples if family else ():
+        table[sample.labels[first], sample.labels[second]][sample.labels.get(third, "")] = sample.value
+    return table
+
+
+def _histograms(counts: Metric | None, totals: Metric | None) -> Iterator[Metric]:
+    of_rewards = Metric("rewardserve_score", "Scores that a reward gave.", "histogram")
+    of_routes = Metric("rewardserve_route_score", "A route reward's scores.", "histogram")
+    total_of = _table(totals, "model", "route")
+    for (model, route), by_edge in _table(counts, "model", "route", "edge").items():
+        family, labels = (of_routes, {"model": model, "route": route}) if route else (of_rewards, {"model": model})
+        buckets = cumulative({float(edge): count for edge, count in by_edge.items()})
+        for edge, count in buckets:
+            family.add_sample(f"{family.name}_bucket", labels | {"le": repr(edge)}, count)
+        family.add_sample(f"{family.name}_bucket", labels | {"le": "+Inf"}, buckets[-1][1])
+        family.add_sample(f"{family.name}_count", labels, buckets[-1][1])
+        family.add_sample(f"{family.name}_sum", labels, total_of[model, route].get("", 0))
+    yield from (of_rewards, of_routes)
+
+
+def _gauges(sums: Metric | None) -> Iterator[Metric]:
+    labels = ["model", "among"]
+    spread = GaugeMetricFamily("rewardserve_score_spread", "The standard deviation of recent scores.", labels=labels)
+    correlation = GaugeMetricFamily("rewardserve_length_correlation", "Of recent scores with length.", labels=labels)
+    for values, fields in _table(sums, "model", "among", "field").items():
+        spread.add_metric(values, Sums(**fields).spread)
+        correlation.add_metric(values, Sums(**fields).correlation)
+    yield from (spread, correlation)

@@ -1,0 +1,151 @@
+"""From scores to data: each prompt's good completions, in the forms that TRL's trainers read."""
+
+import hashlib
+import json
+import logging
+import math
+import pickle
+import sqlite3
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from operator import attrgetter, itemgetter
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
+
+from rewardserve.api.requests import Item
+from rewardserve.commands.items import Row
+from rewardserve.config import ExportOptions, Kind, ScoreOptions
+from rewardserve.data.messages import Turn
+from rewardserve.data.sample import Sample, as_turns, prompt_key
+from rewardserve.errors import SetupError
+from rewardserve.rewards.scoring import as_read
+from rewardserve.wire import CHECKING_KINDS, PROBABILITY_KINDS, ModelInfo
+
+log = logging.getLogger(__name__)
+
+# These only compare, and have no score that means wrong.
+_RELATIVE_KINDS = ("bt", "value", "rubric", "pairwise", "length", "sum", "ensemble", "route")
+
+
+class _Candidate(NamedTuple):
+    score: float
+    turns: list[Turn]
+    is_acceptable: bool
+
+
+class Export:
+    """A prompt's rows may lie anywhere, so they wait in a temporary file."""
+
+    def __init__(self, wanted: ExportOptions, rewards: list[ModelInfo], options: dict[str, Any]) -> None:
+        """`rewards` are the one that scores, and then its parts."""
+        for reward in rewards:
+            if reward["kind"] in get_args(Kind) and (reward["defaults"] | options).get("truncate") == "completion":
+                raise SetupError("a completion that was cut would be exported unread; give --truncate error or prompt")
+        self._wanted, self._least = wanted, least_score(wanted, rewards)
+        self._reading = ScoreOptions(think_opened=(rewards[0]["defaults"] | options).get("think_opened"))
+        self._optional_columns: dict[str, Any] = {}
+        """With their empty values. `datasets` wants a column in every row or in none."""
+        self._spool = sqlite3.connect("")
+        self._spool.execute("CREATE TABLE prompts (number INTEGER PRIMARY KEY, key BLOB UNIQUE, columns BLOB)")
+        self._spool.execute("CREATE TABLE candidates (key BLOB, candidates BLOB)")
+        self._spool.execute("CREATE INDEX by_key ON candidates (key)")
+
+    def add(self, item: Row | str, added: Row) -> None:
+        """`added` are the columns that scoring gave the item's row."""
+        scores = added.get("scores", [added.get("score")])
+        if isinstance(item, str) or all(score is None for score in scores):
+            return
+        samples = as_read(Item.model_validate(item).samples(), self._reading)
+        candidates = [self._candidate(*pair) for pair in zip(samples, scores, strict=True) if pair[1] is not None]
+        first = samples[0]
+        key = hashlib.sha256(ascii((prompt_key(first), first.chat_template_kwargs or None)).encode()).digest()[:16]
+        prompt = pickle.dumps(self._prompt_columns(first))
+        try:
+            self._spool.execute("INSERT OR IGNORE INTO prompts (key, columns) VALUES (?, ?)", [key, prompt])
+            self._spool.execute("INSERT INTO candidates VALUES (?, ?)", [key, pickle.dumps(candidates)])
+        except sqlite3.Error as error:
+            raise SetupError(f"cannot keep the rows in a temporary file: {error}; TMPDIR says where it goes") from None
+
+    def write(self) -> None:
+        [[prompts]] = self._spool.execute("SELECT count(*) FROM prompts")
+        for file, rows_of in ((self._wanted.sft, self._sft), (self._wanted.preferences, self._preference)):
+            if file:
+                rows = (prompt | row for prompt, candidates in self._groups() for row in rows_of(candidates))
+                log.info("%s: %d rows from %d prompts", file, _write_whole(file, rows), prompts)
+
+    def close(self) -> None:
+        self._spool.close()
+
+    def _candidate(self, sample: Sample, score: float) -> _Candidate:
+        """One that is empty, or ends inside its reasoning, is no answer to learn from, whatever it scores."""
+        has_answer = bool(sample.parts.answer.strip()) or "tool_calls" in sample.last_turn
+        has_answer = has_answer or sample.last_turn["content"].rstrip().endswith("</tool_call>")
+        return _Candidate(score, sample.replies, has_answer and score >= self._least)
+
+    def _prompt_columns(self, sample: Sample) -> Row:
+        columns: Row = {"prompt": as_turns(sample.prompt, "user")}
+        if sample.tools:  # As text, since Arrow would give every tool all the others' parameters.
+            columns["tools"], self._optional_columns["tools"] = json.dumps(sample.tools), "[]"
+        if sample.chat_template_kwargs:
+            columns["chat_template_kwargs"] = sample.chat_template_kwargs
+            self._optional_columns["chat_template_kwargs"] = {}
+        return columns
+
+    def _groups(self) -> Iterator[tuple[Row, list[_Candidate]]]:
+        """In the order of each prompt's first row."""
+        query = "SELECT columns, candidates FROM prompts CROSS JOIN candidates USING (key)"
+        query += " ORDER BY number, candidates.rowid"
+        for pickled, rows in groupby(self._spool.execute(query), itemgetter(0)):
+            columns = pickle.loads(pickled)
+            lacking = {name: empty for name, empty in self._optional_columns.items() if name not in columns}
+            yield columns | lacking, [candidate for _, own in rows for candidate in pickle.loads(own)]
+
+    def _sft(self, candidates: list[_Candidate]) -> Iterator[Row]:
+        seen = set()
+        for candidate in _acceptable(candidates)[: 1 if self._wanted.keep == "best" else None]:
+            if (text := repr(candidate.turns)) not in seen:
+                seen.add(text)
+                yield {"completion": candidate.turns, "score": float(candidate.score)}
+
+    def _preference(self, candidates: list[_Candidate]) -> Iterator[Row]:
+        for best in _acceptable(candidates)[:1]:
+            others = [candidate for candidate in candidates if candidate.turns and candidate.turns != best.turns]
+            worst = min(others, key=attrgetter("score"), default=best)
+            if best.score > worst.score and best.score - worst.score >= self._wanted.min_margin:
+                scores = {"chosen_score": float(best.score), "rejected_score": float(worst.score)}
+                yield {"chosen": best.turns, "rejected": worst.turns} | scores
+
+
+def least_score(wanted: ExportOptions, rewards: list[ModelInfo]) -> float:
+    """The best of a group may be wrong. So where a reward can say that, it must be known which scores do."""
+    if wanted.min_score is not None:
+        return wanted.min_score
+    top = rewards[0]
+    is_unscaled = top["defaults"].keys().isdisjoint({"mean", "std", "clip"})
+    if is_unscaled and top["kind"] in (*CHECKING_KINDS, "format"):
+        return 1
+    if is_unscaled and top["kind"] in PROBABILITY_KINDS:
+        return 0.5
+    if wanted.keep == "best" and all(reward["kind"] in _RELATIVE_KINDS for reward in rewards):
+        return -math.inf
+    raise SetupError(f"give --min-score, to say from which score of {top['name']} on a completion is acceptable")
+
+
+def _acceptable(candidates: list[_Candidate]) -> list[_Candidate]:
+    """Best first, and ties in the file's order."""
+    return sorted((each for each in candidates if each.is_acceptable), key=attrgetter("score"), reverse=True)
+
+
+def _write_whole(file: Path, rows: Iterable[Row]) -> int:
+    """The file appears only once it has every row. Gives their number."""
+    unfinished, count = file.with_name(f"{file.name}.unfinished"), 0
+    try:
+        with unfinished.open("w", encoding="utf-8") as lines:
+            for row in rows:
+                lines.write(json.dumps(row) + "\n")
+                count += 1
+        unfinished.replace(file)
+    except (OSError, sqlite3.Error) as error:
+        unfinished.unlink(missing_ok=True)
+        raise SetupError(f"cannot write {file}: {error}") from None
+    return count

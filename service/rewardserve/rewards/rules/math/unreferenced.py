@@ -1,0 +1,35 @@
+"""For a vote: a reply's final answer, where no reference says whether a letter, a word or a value is wanted."""
+
+import re
+
+from rewardserve.rewards.rules.math import finding, grading
+from rewardserve.rewards.rules.math.notation import tidy
+
+_MOST_WORDS = 3
+_FORMULA = re.compile(r"(?:\([A-Ja-j]\)|[A-J]) ?[-+*/^(=\\] ?[\w(\\]|[a-j]$")
+# Unless it is stated as the answer, a capital letter is more often a word or a heading's number.
+_ONLY_A_CHOICE = re.compile(r"\(?[A-J]\)?|\(?[A-H][.):] .{1,80}")
+
+
+def own_answer(reply: str) -> str | None:
+    value = ", ".join(dict.fromkeys(map(tidy, finding.final_answers(reply))))
+    answer = _letter_or_words(reply, has_value=bool(value)) or value
+    grading.matches(answer, "0", "")  # One that cannot be evaluated in time ends here, and holds up no other.
+    return None if grading.NO_VALUE.fullmatch(answer) else answer
+
+
+def first_equal(answer: str, references: list[str], question: str) -> int | None:
+    return next((n for n, reference in enumerate(references) if grading.matches(reference, answer, question)), None)
+
+
+def _letter_or_words(reply: str, has_value: bool) -> str | None:
+    found = finding.final_answers(reply, in_words=True)
+    if len(found) != 1:
+        return None
+    text, is_stated = tidy(found[0]), bool(finding.stated_answers(reply, in_words=True))
+    may_be_choice = is_stated or ("\n" not in found[0] and _ONLY_A_CHOICE.fullmatch(text))
+    if may_be_choice and not _FORMULA.match(text) and len(letters := grading.choices(text)) == 1:
+        return letters.pop()
+    words = grading.EXPLANATION.sub("", text)
+    most_words = _MOST_WORDS if is_stated else 0 if has_value else 1
+    return words if grading.is_in_words(words) and len(words.split()) <= most_words else None

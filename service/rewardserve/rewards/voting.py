@@ -1,0 +1,120 @@
+"""Weighted best-of-N: completions with equal final answers pool their weight."""
+
+import asyncio
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from rewardserve.data.sample import Sample
+from rewardserve.errors import InvalidRequest
+from rewardserve.rewards.derived import each
+from rewardserve.rewards.protocol import Score
+from rewardserve.rewards.rules.math import QUESTIONS_END
+from rewardserve.rewards.rules.pool import CutOff, Workers, WorkerSettings
+from rewardserve.rewards.scoring import Scored, as_read
+from rewardserve.wire import Vote, Weighing
+
+_MOST_RIVALS = 128
+"""A spelling is compared with so many of the commonest answers, so that the work grows as the completions do."""
+
+
+class Answer(NamedTuple):
+    text: str
+    indices: list[int]
+
+
+class AnswerReader:
+    """Reads and compares answers as the `math` rule does. Its workers start at the first vote."""
+
+    def __init__(self) -> None:
+        self._settings = WorkerSettings()
+        self._workers: Workers | None = None
+        self._starting = threading.Lock()
+
+    async def equal_answers(self, question: str, replies: list[str]) -> list[Answer]:
+        """A reply with no answer, or with one that takes too long to evaluate, is in none."""
+        workers = await asyncio.to_thread(self._started)
+
+        async def read(reply: str) -> str | None:
+            with suppress(CutOff):
+                answer: str | None = await workers.call("read", reply)
+                return answer
+            return None
+
+        spellings = defaultdict(list)
+        for index, spelling in enumerate(await each(replies, read, self._settings.workers)):
+            if isinstance(spelling, str):
+                spellings[spelling].append(index)
+        answers: list[Answer] = []
+        for spelling, indices in sorted(spellings.items(), key=lambda entry: (-len(entry[1]), len(entry[0]), entry[0])):
+            rivals, place = [answer.text for answer in answers[:_MOST_RIVALS]], None
+            with suppress(CutOff):
+                place = await workers.call("find", spelling, rivals, question[-QUESTIONS_END:])
+            if place is None:
+                answers.append(Answer(spelling, indices))
+            else:
+                answers[place].indices.extend(indices)
+        return answers
+
+    def _started(self) -> Workers:
+        with self._starting:
+            self._workers = self._workers or Workers(_prepare, self._settings.workers, self._settings.timeout)
+            return self._workers
+
+
+def _prepare() -> Callable[..., Any]:
+    from rewardserve.rewards.rules.math import algebra, unreferenced  # Late: only the workers need SymPy.
+
+    algebra.prepare()
+    tasks: dict[str, Callable[..., Any]] = {"read": unreferenced.own_answer, "find": unreferenced.first_equal}
+    return lambda task, *arguments: tasks[task](*arguments)
+
+
+def weighing_for(kind: str, scores: Sequence[float]) -> Weighing:
+    """Adding up scores that can be negative would count each further voice against an answer."""
+    return "softmax" if kind in ("bt", "value") or min(scores, default=0) < 0 else "sum"
+
+
+def weights_of(scores: Mapping[int, float], weighing: Weighing) -> Mapping[int, float]:
+    if weighing == "majority":
+        return dict.fromkeys(scores, 1.0)
+    if weighing == "softmax":
+        highest = max(scores.values(), default=0)
+        return {index: math.exp(score - highest) for index, score in scores.items()}
+    if min(scores.values(), default=0) < 0:
+        raise InvalidRequest('vote: "sum" needs scores of 0 or more; use "softmax"')
+    return scores
+
+
+def standing(indices: Sequence[int], weights: Mapping[int, float], scores: Mapping[int, float]) -> tuple[float, ...]:
+    """An answer's weight, and what breaks ties: its number of voices, and then its best score."""
+    return math.fsum(weights[index] for index in indices), len(indices), max(scores[index] for index in indices)
+
+
+async def hold_vote(
+    samples: Sequence[Sample],
+    scored: Scored,
+    asked: Weighing | bool,
+    equal_answers: Callable[[str, list[str]], Awaitable[list[Answer]]],
+) -> tuple[Weighing, list[Vote]]:
+    """The winner comes first. A bad item has no voice, whatever its failure score."""
+    scores = {index: item.value for index, item in enumerate(scored.results.items) if isinstance(item, Score)}
+    weighing = weighing_for(scored.reward.kind, list(scores.values())) if isinstance(asked, bool) else asked
+    read = as_read(samples, scored.options)
+    replies = [sample.parts.answer if index in scores else "" for index, sample in enumerate(read)]
+    answers = await equal_answers(samples[0].question, replies) if scores else []
+    weights = weights_of({index: scores[index] for answer in answers for index in answer.indices}, weighing)
+    total = math.fsum(weights.values()) or 1
+    answers.sort(key=lambda answer: min(answer.indices))
+    answers.sort(key=lambda answer: standing(answer.indices, weights, scores), reverse=True)
+    return weighing, [
+        Vote(
+            answer=answer.text,
+            share=standing(answer.indices, weights, scores)[0] / total,
+            indices=sorted(answer.indices, key=lambda index: (-scores[index], index)),
+        )
+        for answer in answers
+    ]
