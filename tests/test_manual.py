@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import sys
 import tomllib
+from importlib import import_module
 from pathlib import Path
 
 import datasets
@@ -23,7 +24,7 @@ from tests import tiny
 from tests.backends.test_exactness import SMOL
 from tests.plain import chat
 from tests.rewards.test_recipes import save_prompts
-from tests.servers import metric, serve_command, serving
+from tests.servers import eventually, metric, serve_command, serving
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.stem: page for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
@@ -45,6 +46,15 @@ def run(line, **options):
     done = subprocess.run(shlex.split(line), env=env, capture_output=True, text=True, timeout=200, **options)
     assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
     return done.stdout
+
+
+def run_here(line, monkeypatch):
+    """A process of its own would spend most of its time on imports."""
+    monkeypatch.setattr(sys, "argv", words := shlex.split(line))
+    try:
+        import_module(f"{words[0]}.cli").main()
+    except SystemExit as ended:
+        assert not ended.code, line
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +114,7 @@ def test_the_other_commands_run_in_a_readers_order(tmp_path, monkeypatch, folder
     """Tiny checkpoints and a folder stand in for what is on the hub."""
     monkeypatch.chdir(tmp_path)
     pairs = [{"prompt": f"{n}+1?", "chosen": f"It is {n + 1}.", "rejected": "No."} for n in range(40)]
-    answers = [{"prompt": pair["prompt"], "completion": pair["chosen"]} for pair in pairs]
+    answers = [{"prompt": pair["prompt"], "completion": pair["chosen"], "reference": 1} for pair in pairs]
     for name, rows in {"pairs": pairs, "rows": answers, "ours": answers, "baseline": answers}.items():
         Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
     Path("rows.csv").write_text("prompt,completion\n2+2?,4")
@@ -116,16 +126,19 @@ def test_the_other_commands_run_in_a_readers_order(tmp_path, monkeypatch, folder
         return re.sub(r"Skywork/[\w.-]+", folders["bt"], text).replace(SMOL, folders["base"])
 
     Path("rewards.toml").write_text(here(blocks("rewards", "toml")[0]))
-    order = ["README", "training", "evaluation", "serving", "trainers", "operations"]
+    order = ["README", "training", "evaluation", "serving", "trainers", "operations", "hacking"]
     assert {*order, "choosing"} == set(filter(commands, PAGES))
     with serve_command("--config", "rewards.toml") as (server, _):
         for line in (here(line) for page in order for line in commands(page)):
             if line.startswith("rewardserve serve"):
                 with serve_command(*shlex.split(line)[2:]) as (started, _):
                     assert started.scores(**answers[0])
+                    eventually(lambda line=line: "--record" not in line or metric(started, "recorded_total"))
             elif "8000/score" not in line:  # That one has its own test.
-                run(re.sub(r"(http://127.0.0.1|localhost):8000", server.url, line))
-    assert Path("results.png").exists() and len(Path("scored.jsonl").read_text().splitlines()) == len(answers)
+                line = re.sub(r"(http://127.0.0.1|localhost):8000", server.url, line)
+                run(line) if line.startswith("curl") or "winrate" in line else run_here(line, monkeypatch)
+    assert all(Path(name).exists() for name in ("results.png", "audit.png", "report.html", "dpo.jsonl"))
+    assert len(Path("scored.jsonl").read_text().splitlines()) == len(answers)
 
 
 def test_every_link_leads_somewhere():

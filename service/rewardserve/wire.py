@@ -206,6 +206,11 @@ def best_first(scores: Sequence[float | None], errors: Sequence[Error]) -> list[
     return sorted(range(len(scores)), key=lambda index: (index in bad, -(scores[index] or 0)))
 
 
+def is_unscaled(reward: ModelInfo) -> bool:
+    """Whether its scores still mean what those of its kind do."""
+    return reward["defaults"].keys().isdisjoint({"mean", "std", "clip"})
+
+
 def rewards_under(name: str, models: Mapping[str, ModelInfo]) -> list[ModelInfo]:
     """That reward, and then its parts at any depth, each once."""
     names = [name]

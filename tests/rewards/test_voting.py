@@ -8,6 +8,9 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from rewardserve.client import Client
+from rewardserve.rewards.rules.math import finding, unreferenced
+from rewardserve.rewards.rules.math.notation import tidy
+from tests.rewards import math_cases
 from tests.servers import serving
 
 
@@ -92,3 +95,12 @@ def test_each_answer_weighs_the_sum_of_its_scores(voters, voices):
     totals = [sum(score for own, _, score in voices if own == value) for value in {value for value, *_ in voices}]
     shares = [each["share"] for each in vote(voters, scores)["votes"]]
     assert shares == approx([total / (sum(totals) or 1) for total in sorted(totals, reverse=True)])
+
+
+def test_the_quick_comparison_parts_no_answers_that_the_rule_holds_equal():
+    tables = math_cases.VALUES, math_cases.UNITS_SCALES_AND_TIMES, math_cases.LETTERS_AND_WORDS, math_cases.PROSE
+    for reply, reference, is_right, *_ in (case for table in tables for case in table):
+        if is_right and isinstance(reference, str):
+            readings = [tidy(text) for text in (reference, *finding.final_answers(reply)[:1])]
+            assert not unreferenced._plainly_differ(readings[0], readings[-1]), (reply, reference)
+    assert unreferenced._plainly_differ(r"y=\frac{\sin(2x)}{x}", r"y=\frac{\sin(3x)}{x}")

@@ -1,5 +1,6 @@
 """One prompt and one completion, as callers and training files give them."""
 
+import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -138,6 +139,12 @@ def common_start[T](one: Sequence[T], other: Sequence[T]) -> int:
 def prompt_key(sample: Sample) -> str:
     """Equal for samples of one prompt, however that is spelt."""
     return repr(([(turn["role"], spelt_out(turn)) for turn in as_turns(sample.prompt, "user")], sample.tools))
+
+
+def task_key(sample: Sample) -> bytes:
+    """16 bytes, which are equal for the rows of a file whose completions compete."""
+    same = prompt_key(sample), sample.chat_template_kwargs or None, sample.reference or None
+    return hashlib.sha256(ascii(same).encode()).digest()[:16]
 
 
 def prompt_groups(samples: Sequence[Sample]) -> list[list[int]]:

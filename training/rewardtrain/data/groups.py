@@ -1,12 +1,12 @@
 """Rows with one answer each become a row for each prompt, wherever they lie."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rewardserve.data.sample import prompt_key
+from rewardserve.data.sample import task_key
 from rewardserve.model.arrays import Ints
 from rewardtrain.data.rows import Row
 
@@ -18,8 +18,7 @@ def group_key(row: Row) -> bytes:
     """16 bytes, which only the rows that belong together share."""
     if not row.lone:
         return row.line.to_bytes(16)
-    same = prompt_key(row.samples()[0]), row.chat_template_kwargs or None, row.reference or None
-    return hashlib.sha256(ascii(same).encode()).digest()[:16]
+    return task_key(replace(row.samples()[0], reference=row.reference))
 
 
 def groups_of(keys: NDArray[np.bytes_]) -> Iterator[Ints]:

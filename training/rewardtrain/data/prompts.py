@@ -1,13 +1,12 @@
 """A random sample of the prompts of unlabelled data, each with some of its completions."""
 
-import hashlib
 import random
 from dataclasses import dataclass, field
 from typing import Any
 
 from rewardserve.api.requests import Item
 from rewardserve.commands.items import ItemReader
-from rewardserve.data.sample import Sample, prompt_key
+from rewardserve.data.sample import Sample, task_key
 from rewardtrain.data import Problem, checked, read_records
 from rewardtrain.data.rows import place_of
 from rewardtrain.settings import MeasureSettings
@@ -27,7 +26,7 @@ class Prompt:
 
 def sample_prompts(settings: MeasureSettings, reader: ItemReader, prompts: int, completions: int) -> list[Prompt]:
     """At most so many of each, wherever their rows lie. Those with the lowest hashes are kept, so memory is bounded."""
-    chance, kept, highest = random.Random(0), dict[bytes, Prompt](), b"\xff" * 33
+    chance, kept, highest = random.Random(0), dict[bytes, Prompt](), b"\xff" * 16
     read = ((record.line, reader(record)) for record in read_records(settings.data, settings))
     for line, item in checked(
         (Problem(n, row) if isinstance(row, str) else (n, row) for n, row in read), settings.data
@@ -35,7 +34,7 @@ def sample_prompts(settings: MeasureSettings, reader: ItemReader, prompts: int, 
         samples = Item.model_validate(item).samples()
         if not samples or (settings.held_out and place_of(samples[0]) >= settings.held_out):
             continue
-        key = hashlib.sha256(ascii((prompt_key(samples[0]), samples[0].reference)).encode()).digest()
+        key = task_key(samples[0])
         if key > highest:
             continue
         context = {name: value for name, value in item.items() if name not in ("completion", "completions")}

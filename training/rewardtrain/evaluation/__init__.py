@@ -9,7 +9,7 @@ from tqdm import tqdm
 from rewardserve.client import Client
 from rewardserve.config import ScoreOptions
 from rewardserve.errors import SetupError
-from rewardserve.wire import ModelInfo, rewards_under
+from rewardserve.wire import ModelInfo, is_unscaled, rewards_under
 from rewardtrain.data.rows import Row
 from rewardtrain.evaluation import benchmarks, measures, paired, selection
 from rewardtrain.evaluation.measures import Report, ScoredRow
@@ -22,6 +22,7 @@ _ROWS_AT_ONCE = 256
 class Result(NamedTuple):
     report: Report
     scored: list[ScoredRow]
+    gives_chances: bool
 
 
 def evaluate(rows: list[Row], client: Client, options: dict[str, Any], settings: EvalSettings) -> Result:
@@ -38,15 +39,19 @@ def evaluate(rows: list[Row], client: Client, options: dict[str, Any], settings:
     for each in scored:
         subsets[each.row.subset].append(each)
     by_subset = {name: pairs for name, group in subsets.items() if name and (pairs := measures.pair_accuracy(group))}
+    gives_chances = probe.kind in measures.CHANCES and is_unscaled(rewards[0])
+    outcomes = measures.outcome_verdicts(scored) if gives_chances else []
     steps = measures.step_verdicts(scored, any(row.has_neutral for row in rows))
     sections = {
         "pairs": measures.pair_accuracy(scored),
         "subsets": dict(sorted(by_subset.items())) if len(by_subset) > 1 else None,
         "length": measures.length_bias(scored),
         "best_of_n": selection.best_of_n(scored, probe.kind, reading),
-        "outcomes": measures.accuracy(measures.outcome_verdicts(scored)) if probe.kind in measures.CHANCES else None,
+        "outcomes": measures.accuracy(outcomes),
         "steps": measures.accuracy(steps),
-        "calibration": measures.calibration(steps or measures.predictions(scored, probe.kind)),
+        "calibration": measures.calibration(
+            measures.pair_verdicts(scored) if probe.kind == "bt" else steps or outcomes
+        ),
         **{name: rule(scored) for name, rule in benchmarks.RULES.items()},
         "flips": _flips(scored, client, options, settings.perturbed_pairs),
     }
@@ -58,7 +63,8 @@ def evaluate(rows: list[Row], client: Client, options: dict[str, Any], settings:
     if sections["pairs"]:
         head |= {"pairs_rated_equal": ties, "rows_in_no_pair": sum(map(_unpaired, rows))}
     unscored = {"unscored_completions": len(errors)} | ({"first_error": errors[0]} if errors else {})
-    return Result(head | unscored | {name: section for name, section in sections.items() if section}, scored)
+    shown = {name: section for name, section in sections.items() if section}
+    return Result(head | unscored | shown, scored, gives_chances)
 
 
 def compare(results: list[Result]) -> list[Report]:
@@ -66,8 +72,7 @@ def compare(results: list[Result]) -> list[Report]:
     first, *others = results
     reports = [first.report]
     for other in others:
-        give_chances = all(result.report["kind"] in measures.CHANCES for result in (first, other))
-        lead = paired.lead(other.scored, first.scored, give_chances)
+        lead = paired.lead(other.scored, first.scored, first.gives_chances and other.gives_chances)
         reports.append(other.report | ({"against_the_first": lead} if lead else {}))
     return reports
 

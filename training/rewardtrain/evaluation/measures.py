@@ -99,10 +99,8 @@ def step_verdicts(scored: Sequence[ScoredRow], three_valued: bool) -> list[Verdi
     ]
 
 
-def predictions(scored: Sequence[ScoredRow], kind: str) -> list[Verdict]:
+def pair_verdicts(scored: Sequence[ScoredRow]) -> list[Verdict]:
     """For a bt, the chance that it gives to the side that it prefers."""
-    if kind != "bt":
-        return outcome_verdicts(scored) if kind in CHANCES else []
     margins = [pair.margin for each in scored for pair in each.pairs() if pair.margin]
     return [Verdict("", float(sigmoid(abs(margin))), margin > 0) for margin in margins]
 

@@ -60,11 +60,12 @@ class Recorder:
         self._thread.join(_CLOSE_SECONDS)
 
     def _enqueue(self, samples: Sequence[Sample], scored: Scored) -> None:
+        most = self._bytes_out + _MOST_WAITING_BYTES
         for done, row in enumerate(_rows(samples, scored)):
-            if self._bytes_in - self._bytes_out > _MOST_WAITING_BYTES:
+            if self._bytes_in > most:
                 self._count("dropped", len(samples) - done)
                 return
-            line = _as_line(row)
+            line = _dumped(row, orjson.OPT_APPEND_NEWLINE)
             self._bytes_in += len(line)
             self._waiting.append(line)
 
@@ -145,7 +146,10 @@ class _Files:
 def _rows(samples: Sequence[Sample], scored: Scored) -> Iterator[dict[str, Any]]:
     """Every row has every column, so that a reader which infers them from the first rows finds them all."""
     time, name, fingerprint = datetime.now(UTC), scored.reward.name, scored.reward.fingerprint
+    previous = prompt = None
     for sample, item, score in zip(samples, scored.results.items, scored.scores, strict=True):
+        if sample.prompt is not previous:  # The completions of one prompt share its object.
+            previous, prompt = sample.prompt, orjson.Fragment(_dumped(sample.prompt))
         detail = item.detail if isinstance(item, Score) else {}
         yield {
             "time": time,
@@ -156,7 +160,7 @@ def _rows(samples: Sequence[Sample], scored: Scored) -> Iterator[dict[str, Any]]
             "parts": detail.get("parts"),
             "route": detail.get("route"),
             "length": sample.length,
-            "prompt": None if sample.verbatim else sample.prompt,
+            "prompt": None if sample.verbatim else prompt,
             "completion": None if sample.verbatim else sample.completion,
             "rendered": sample.verbatim and sample.verbatim.content,
             "tools": sample.tools,
@@ -166,11 +170,11 @@ def _rows(samples: Sequence[Sample], scored: Scored) -> Iterator[dict[str, Any]]
         }
 
 
-def _as_line(row: dict[str, Any]) -> bytes:
+def _dumped(value: Any, option: int | None = None) -> bytes:
     try:
-        return orjson.dumps(row, default=_as_json, option=orjson.OPT_APPEND_NEWLINE)
+        return orjson.dumps(value, _as_json, option)
     except orjson.JSONEncodeError:
-        return orjson.dumps(_readable(row), default=_as_json, option=orjson.OPT_APPEND_NEWLINE)
+        return orjson.dumps(_readable(value), _as_json, option)
 
 
 def _as_json(value: Any) -> Any:

@@ -36,12 +36,14 @@ class ScoreMetrics:
         scored = [(sample, item) for sample, item in zip(samples, items, strict=True) if isinstance(item, Score)]
         self.add_scores(model, "", [item.value for _, item in scored])
         self._clipped(model).inc(sum(item.clipped for _, item in scored))
-        by_prompt = defaultdict(list)
+        by_prompt, previous, prompt = defaultdict(list), None, None
         for sample, item in scored:
+            if sample.prompt is not previous:  # The completions of one prompt share its object.
+                previous, prompt = sample.prompt, _prompt_hash(sample)
             length = sample.length
             if length is not None:
                 self._lengths(model).observe(length)
-            by_prompt[_prompt_hash(sample)].append((item.value, length or 0))
+            by_prompt[prompt].append((item.value, length or 0))
         for prompt, scores_and_lengths in by_prompt.items():
             self._running[model, "all"].add(None, scores_and_lengths)
             if prompt is not None:

@@ -1,6 +1,5 @@
 """From scores to data: each prompt's good completions, in the forms that TRL's trainers read."""
 
-import hashlib
 import json
 import logging
 import math
@@ -16,10 +15,10 @@ from rewardserve.api.requests import Item
 from rewardserve.commands.items import Row
 from rewardserve.config import ExportOptions, Kind, ScoreOptions
 from rewardserve.data.messages import Turn
-from rewardserve.data.sample import Sample, as_turns, prompt_key
+from rewardserve.data.sample import Sample, as_turns, task_key
 from rewardserve.errors import SetupError
 from rewardserve.rewards.scoring import as_read
-from rewardserve.wire import CHECKING_KINDS, PROBABILITY_KINDS, ModelInfo
+from rewardserve.wire import CHECKING_KINDS, PROBABILITY_KINDS, ModelInfo, is_unscaled
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +57,7 @@ class Export:
         samples = as_read(Item.model_validate(item).samples(), self._reading)
         candidates = [self._candidate(*pair) for pair in zip(samples, scores, strict=True) if pair[1] is not None]
         first = samples[0]
-        key = hashlib.sha256(ascii((prompt_key(first), first.chat_template_kwargs or None)).encode()).digest()[:16]
+        key = task_key(first)
         prompt = pickle.dumps(self._prompt_columns(first))
         try:
             self._spool.execute("INSERT OR IGNORE INTO prompts (key, columns) VALUES (?, ?)", [key, prompt])
@@ -93,12 +92,12 @@ class Export:
 
     def _groups(self) -> Iterator[tuple[Row, list[_Candidate]]]:
         """In the order of each prompt's first row."""
-        query = "SELECT columns, candidates FROM prompts CROSS JOIN candidates USING (key)"
+        query = "SELECT key, columns, candidates FROM prompts CROSS JOIN candidates USING (key)"
         query += " ORDER BY number, candidates.rowid"
-        for pickled, rows in groupby(self._spool.execute(query), itemgetter(0)):
+        for (_, pickled), rows in groupby(self._spool.execute(query), itemgetter(0, 1)):
             columns = pickle.loads(pickled)
             lacking = {name: empty for name, empty in self._optional_columns.items() if name not in columns}
-            yield columns | lacking, [candidate for _, own in rows for candidate in pickle.loads(own)]
+            yield columns | lacking, [candidate for *_, own in rows for candidate in pickle.loads(own)]
 
     def _sft(self, candidates: list[_Candidate]) -> Iterator[Row]:
         seen = set()
@@ -121,10 +120,9 @@ def least_score(wanted: ExportOptions, rewards: list[ModelInfo]) -> float:
     if wanted.min_score is not None:
         return wanted.min_score
     top = rewards[0]
-    is_unscaled = top["defaults"].keys().isdisjoint({"mean", "std", "clip"})
-    if is_unscaled and top["kind"] in (*CHECKING_KINDS, "format"):
+    if is_unscaled(top) and top["kind"] in (*CHECKING_KINDS, "format"):
         return 1
-    if is_unscaled and top["kind"] in PROBABILITY_KINDS:
+    if is_unscaled(top) and top["kind"] in PROBABILITY_KINDS:
         return 0.5
     if wanted.keep == "best" and all(reward["kind"] in _RELATIVE_KINDS for reward in rewards):
         return -math.inf

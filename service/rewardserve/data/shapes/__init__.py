@@ -75,7 +75,8 @@ def unlabelled_fields(values: Values, made_up: bool = False) -> Values:
     has_reply = any(values.get(name) is not None for name in ("response", "output"))
     if shape is None or shape is answers.one_answer:
         return answers.only_answer(values)
-    if has_reply and shape in (answers.gsm8k, answers.graded_solutions):
+    lacks_list = shape is _listed and is_blank(values["completions"])  # In a table of several shapes.
+    if lacks_list or (has_reply and shape in (answers.gsm8k, answers.graded_solutions)):
         return answers.only_answer(values)
     if shape is answers.gsm8k:
         if not answers.is_gsm8k(values):

@@ -1,13 +1,15 @@
 """Whether two expressions are equal. Math-Verify does the algebra, and we compare the numbers in it."""
 
+import cmath
 import logging
+import random
 import re
 from contextlib import suppress
 from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 from latex2sympy2_extended import NormalizationConfig, latex2sympy, normalize_latex
@@ -56,6 +58,25 @@ def equal(expected: str, given: str, ratio: Fraction = Fraction(1)) -> bool:
     by_case = any(letter.isupper() and letter.lower() in letters for letter in letters)
     pairs = product(_readings(expected, by_case), _readings(given, by_case))
     return any(_equal_readings(one, _times(other, ratio)) for one, other in pairs)
+
+
+class Sampled(NamedTuple):
+    subject: str
+    """The y of y = 2x, or nothing."""
+    value: complex
+
+
+def sampled(text: str) -> Sampled | None:
+    """An expression's value at one point that each variable's name fixes. Equal expressions agree there."""
+    with suppress(Exception):  # It is no expression, or has no value there.
+        [value], subject = _readings(text, False), ""
+        if isinstance(value, sympy.Eq) and value.lhs.is_Symbol and not value.rhs.has(value.lhs):
+            subject, value = value.lhs.name, value.rhs
+        point = {symbol: sympy.Rational(0.5 + random.Random(symbol.name).random()) for symbol in value.free_symbols}
+        number = complex(_exact(value).xreplace(point).evalf(_WORKING_DIGITS))
+        if cmath.isfinite(number) and "i" not in map(str, point):
+            return Sampled(subject, number)
+    return None
 
 
 def _equal_readings(expected: Any, given: Any) -> bool:

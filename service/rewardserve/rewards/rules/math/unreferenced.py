@@ -1,11 +1,15 @@
 """For a vote: a reply's final answer, where no reference says whether a letter, a word or a value is wanted."""
 
+import cmath
 import re
+from functools import lru_cache
 
-from rewardserve.rewards.rules.math import finding, grading
+from rewardserve.rewards.rules.math import algebra, finding, grading
 from rewardserve.rewards.rules.math.notation import tidy
+from rewardserve.rewards.rules.math.units import quantities
 
 _MOST_WORDS = 3
+_NOT_ALGEBRA = re.compile(r"[:%°]|\\approx|\d[-/]\d+[-/]\d")
 _FORMULA = re.compile(r"(?:\([A-Ja-j]\)|[A-J]) ?[-+*/^(=\\] ?[\w(\\]|[a-j]$")
 # Unless it is stated as the answer, a capital letter is more often a word or a heading's number.
 _ONLY_A_CHOICE = re.compile(r"\(?[A-J]\)?|\(?[A-H][.):] .{1,80}")
@@ -19,7 +23,27 @@ def own_answer(reply: str) -> str | None:
 
 
 def first_equal(answer: str, references: list[str], question: str) -> int | None:
-    return next((n for n, reference in enumerate(references) if grading.matches(reference, answer, question)), None)
+    for place, reference in enumerate(references):
+        if not _plainly_differ(reference, answer) and grading.matches(reference, answer, question):
+            return place
+    return None
+
+
+def _plainly_differ(one: str, other: str) -> bool:
+    """Most answers differ, and SymPy can take a second to give up on showing that two are equal."""
+    first, second = _sampled(one), _sampled(other)
+    if not first or not second or first.subject != second.subject:
+        return False
+    return not cmath.isclose(first.value, second.value, rel_tol=1e-4, abs_tol=1e-9)
+
+
+@lru_cache(maxsize=8192)
+def _sampled(text: str) -> algebra.Sampled | None:
+    """None for what is not compared as plain algebra."""
+    may_have_unit = quantities(text, "1 kg")[0].value != text
+    if may_have_unit or _NOT_ALGEBRA.search(text) or grading.is_in_words(text) or grading.choices(text):
+        return None
+    return algebra.sampled(text)
 
 
 def _letter_or_words(reply: str, has_value: bool) -> str | None:
