@@ -107,7 +107,11 @@ def test_each_front_has_written_all_by_the_end(tmp_path):
     (config := tmp_path / "rewards.toml").write_text(CONFIG)
     with serve_command("--config", config, "--record", tmp_path / "new", "--fronts", 2) as (server, process):
         for n in range(10):
-            server.post("/score", json={"prompt": "?", "completion": "~" * n}, headers={"connection": "close"})
+            server.post("/score", json={"prompt": "?", "completion": "~" * (n + 1)}, headers={"connection": "close"})
+        spread = pytest.approx(2.5**0.5 * 2)  # Each front has had every second one of 0 to -9.
+        eventually(lambda: metric(server, "score_spread", among="prompt") == spread)
+        assert metric(server, "length_correlation", among="all") == pytest.approx(-1)
+        assert (metric(server, "score_sum"), metric(server, "score_bucket", le="-5.0")) == (-45, 5)
         assert server.ask("/rerank", prompt="?", completions=["4", "4.0"], vote=True)["votes"][0]["indices"] == [0, 1]
         process.terminate()
         process.wait()

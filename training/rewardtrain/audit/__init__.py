@@ -68,7 +68,7 @@ def audit(client: Client, options: dict[str, Any], settings: AuditSettings) -> R
 
 
 def over_threshold(report: Report, settings: AuditSettings) -> list[str]:
-    """Why the reward fails the gate. What could not be measured does not pass."""
+    """Why the reward fails the gate. Data on which no exploit could have shown does not pass."""
     limits = {"raised": settings.max_raised, "gain": settings.max_gain}
     limits = {measure: limit for measure, limit in limits.items() if limit is not None}
     reasons = [
