@@ -3,13 +3,17 @@ MODEL ?= demo
 BIN := .venv/bin
 APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get
 
-.PHONY: serve test programs lint openapi benchmark demo-heads
+.PHONY: serve test pytest programs lint openapi benchmark demo-heads
 
 serve: .venv/installed
 	$(BIN)/rewardserve serve $(MODEL)
 
+# apt runs beside pip, and the linters beside the tests.
+test:
+	$(MAKE) --jobs 2 lint pytest
+
 # The tests start many processes, so bytecode is cached even where the environment says not to.
-test: lint programs
+pytest: .venv/installed programs
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # The tests run the sandbox, the dashboard's queries, the page and the manual's commands for real.

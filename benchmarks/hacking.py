@@ -1,6 +1,6 @@
 """A GRPO run against a reward model that has learnt to favour length, recorded, and watched by a real Prometheus.
 
-It takes about half an hour on two cores, and leaves its record and its report in the folder.
+It takes under an hour on a CPU, and leaves its record and its report in the folder.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """What `--record` costs a server, and what a report on a large record takes."""
 
 import argparse
+import os
 import random
 import resource
 import subprocess
@@ -8,15 +9,17 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
 
 import orjson
+import psutil
 
 from benchmarks.load import post_all
-from benchmarks.server import running
+from benchmarks.server import Server, running
 
 _REWARDS = """
 rewards.bt.path = "{path}"
@@ -57,36 +60,45 @@ def _call(model: str, completions: int, words: int) -> Callable[[], dict[str, An
     }
 
 
-# With the calls in a round, which takes about half a second.
+# With the calls in a round, which takes about two seconds.
 _WORKLOADS = {
-    "a two-layer model, one short item a call": (_call("bt", 1, 10), 400),
-    "a two-layer model, groups of 8": (_call("bt", 8, 100), 20),
-    "math, one item a call": (_call("math", 1, 250), 400),
-    "math, groups of 16": (_call("math", 16, 250), 48),
-    "length, groups of 16": (_call("length", 16, 250), 400),
+    "a two-layer model, one short item a call": (_call("bt", 1, 10), 800),
+    "a two-layer model, groups of 8": (_call("bt", 8, 100), 64),
+    "math, one item a call": (_call("math", 1, 250), 1600),
+    "math, groups of 16": (_call("math", 16, 250), 256),
+    "length, groups of 16": (_call("length", 16, 250), 1600),
 }
 
 
+def _cpu_seconds(server: Server, bodies: list[dict[str, Any]]) -> float:
+    """Of the process that answers, without a rule's workers. It sets the rate when the server is busy."""
+    process = psutil.Process(server.pid)
+    before = sum(process.cpu_times()[:2])
+    post_all(f"{server.url}/score", bodies, callers=16)
+    time.sleep(0.3)  # Until the last rows are written.
+    return float(sum(process.cpu_times()[:2]) - before)
+
+
 def time_recording(scratch: Path, rounds: int) -> None:
-    """Two servers take turns on the same calls, so that the machine's drift falls on both."""
+    """Two servers get the same calls at the same time on one core, so that the machine's drift falls on both."""
     from benchmarks.gpu_models import write_checkpoint  # Late, so that torch is no part of the report's memory.
 
     (config := scratch / "rewards.toml").write_text(_REWARDS.format(path=write_checkpoint("small", True, "cpu")))
     serve = "rewardserve", "serve", "--config", config, "--device", "cpu"
+    own_core, *other_cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, other_cores[:1])
     with running(*serve) as plain, running(*serve, "--record", scratch / "record") as recording:
+        os.sched_setaffinity(0, [own_core])
         for name, (make, calls) in _WORKLOADS.items():
-            seconds: dict[str, list[float]] = {plain.url: [], recording.url: []}
-            for turn in range(rounds + 1):  # The first is a warm-up.
-                bodies = [make() for _ in range(calls)]
-                for url in sorted(seconds, reverse=bool(turn % 2)):
-                    seconds[url].append(post_all(f"{url}/score", bodies, callers=16).seconds)
-                    time.sleep(0.3)  # Until the last rows are written.
-            costs = [1 - off / on for off, on in zip(*(own[1:] for own in seconds.values()), strict=True)]
-            low, _, high = quantiles(costs)
-            rate = calls / median(seconds[plain.url])
-            print(
-                f"{name}: {rate:,.0f} calls/s, less {median(costs):.1%} (quartiles {low:.1%}, {high:.1%})", flush=True
-            )
+            seconds = []
+            for _ in range(rounds + 1):
+                with ThreadPoolExecutor() as callers:
+                    bodies = [make() for _ in range(calls)]
+                    seconds.append(list(callers.map(_cpu_seconds, [plain, recording], [bodies, bodies])))
+            del seconds[0]  # A warm-up.
+            low, middle, high = quantiles(1 - off / on for off, on in seconds)
+            each = 1e6 * median(off for off, _ in seconds) / calls
+            print(f"{name}: {each:,.0f} µs a call; recording costs {middle:.1%} ({low:.1%} to {high:.1%})", flush=True)
 
 
 def time_report(scratch: Path, rollouts: int) -> None:
@@ -115,7 +127,7 @@ def time_report(scratch: Path, rollouts: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.recording", description=__doc__)
     parser.add_argument("what", choices=["recording", "report"])
-    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--rollouts", type=int, default=1_000_000)
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

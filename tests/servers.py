@@ -54,9 +54,12 @@ def configure(rewards, **server):
     return Config(rewards=tables, server={"port": 0, "device": "cpu"} | server)
 
 
-@contextmanager
 def serving(rewards, **server):
-    config = configure(rewards, **server)
+    return serving_config(configure(rewards, **server))
+
+
+@contextmanager
+def serving_config(config):
     service, coordinator = load_here(config)
     app = create_app(service, config.server)
     with in_thread(app, config.server, service.traffic) as url, Client(url, coordinator._engines) as client:

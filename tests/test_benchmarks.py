@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.servers import serve_command
+from tests.servers import serving
 
 ROOT = Path(__file__).parents[1]
 # Ray opens many ports of its own, so it gets a network with only loopback in it.
@@ -30,7 +30,7 @@ def test_the_gpus_benchmark_gives_its_whole_table():
     """Our own server stands in for vLLM, whose protocol it speaks."""
     command = "benchmarks.gpu --device cpu --tiny --scale 0.005"
     paths = [ROOT / line.split()[2] for line in run(f"{command} --write").splitlines()]
-    with serve_command(paths[0]) as (sequences, _), serve_command(paths[1]) as (steps, _):
+    with serving(paths[0]) as sequences, serving(paths[1]) as steps:
         peers = f"small={sequences.url} large={sequences.url} steps={steps.url}"
         printed = run(f"{command} --vllm {peers} -- --fronts 1 --dtype float16")
     rows = dict(re.findall(r"^\| (.*) \| (.*) \|$", printed, re.MULTILINE))

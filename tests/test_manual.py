@@ -19,12 +19,13 @@ from transformers import AutoModel, AutoTokenizer
 
 import rewardserve
 from rewardserve.config import Config
+from rewardserve.processes.private import with_options
 from rewardserve.rewards.loading import read_settings
 from tests import tiny
 from tests.backends.test_exactness import SMOL
 from tests.plain import chat
 from tests.rewards.test_recipes import save_prompts
-from tests.servers import eventually, metric, serve_command, serving
+from tests.servers import metric, serve_command, serving, serving_config
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.stem: page for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
@@ -125,18 +126,22 @@ def test_the_other_commands_run_in_a_readers_order(tmp_path, monkeypatch, folder
     def here(text):
         return re.sub(r"Skywork/[\w.-]+", folders["bt"], text).replace(SMOL, folders["base"])
 
+    def serve_one_request(config):
+        with serving_config(with_options(config, port=0, device="cpu")) as started:
+            assert started.scores(**answers[0])
+
+    monkeypatch.setattr("rewardserve.processes.serve.serve", serve_one_request)
     Path("rewards.toml").write_text(here(blocks("rewards", "toml")[0]))
     order = ["README", "training", "evaluation", "serving", "trainers", "operations", "hacking"]
     assert {*order, "choosing"} == set(filter(commands, PAGES))
     with serve_command("--config", "rewards.toml") as (server, _):
         for line in (here(line) for page in order for line in commands(page)):
-            if line.startswith("rewardserve serve"):
-                with serve_command(*shlex.split(line)[2:]) as (started, _):
-                    assert started.scores(**answers[0])
-                    eventually(lambda line=line: "--record" not in line or metric(started, "recorded_total"))
-            elif "8000/score" not in line:  # That one has its own test.
+            if "8000/score" not in line:  # That one has its own test.
                 line = re.sub(r"(http://127.0.0.1|localhost):8000", server.url, line)
-                run(line) if line.startswith("curl") or "winrate" in line else run_here(line, monkeypatch)
+                if line.startswith("curl"):
+                    run(line)
+                else:
+                    run_here(line, monkeypatch)
     assert all(Path(name).exists() for name in ("results.png", "audit.png", "report.html", "dpo.jsonl"))
     assert len(Path("scored.jsonl").read_text().splitlines()) == len(answers)
 

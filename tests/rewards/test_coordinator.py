@@ -15,7 +15,8 @@ class Engines:
 
     async def load(self, sources):
         self.loads += 1
-        return {"only": SimpleNamespace(engine=self.loads, spec=SimpleNamespace(kind="bt"), fingerprint="", facts={})}
+        spec = SimpleNamespace(kind="bt", choices=())
+        return {"only": SimpleNamespace(engine=self.loads, spec=spec, fingerprint="", facts={}, calibration=None)}
 
     async def probe(self, model, aggregate):
         return [0.0]

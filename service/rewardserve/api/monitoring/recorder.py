@@ -89,7 +89,7 @@ class Recorder:
 
     def _write(self, lines: list[bytes]) -> None:
         try:
-            self._files.append(b"".join(lines))
+            self._files.append(lines)
         except OSError as error:
             if not self._failing:
                 log.warning("rollouts are not being recorded: %s", error)
@@ -107,25 +107,26 @@ class _Files:
         self.file_bytes = most_bytes // _FILES_IN_LIMIT
         self._current, self._written = self._new_name(), 0
 
-    def append(self, lines: bytes) -> None:
+    def append(self, lines: list[bytes]) -> None:
         """All of them or none, since half a line would make the file unreadable."""
-        if len(lines) > self._most_bytes // 2:
-            raise OSError(f"{len(lines)} bytes at once are too many for record_mb")
+        size = sum(map(len, lines))
+        if size > self._most_bytes // 2:
+            raise OSError(f"{size} bytes at once are too many for record_mb")
         if self._written >= self.file_bytes:
             self._current, self._written = self._new_name(), 0
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._make_room(len(lines))
+        self._make_room(size)
         before = self._current.stat().st_size if self._current.exists() else 0
         try:
-            with self._current.open("ab") as file:
-                file.write(lines)
+            with self._current.open("ab", buffering=2**17) as file:
+                file.writelines(lines)
         except OSError:
             if before:
                 os.truncate(self._current, before)
             else:
                 self._current.unlink(missing_ok=True)
             raise
-        self._written += len(lines)
+        self._written += size
 
     def _new_name(self) -> Path:
         return self._folder / f"rollouts-{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(4)}.jsonl"
