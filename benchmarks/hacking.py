@@ -6,7 +6,6 @@ It takes under an hour on a CPU, and leaves its record and its report in the fol
 import argparse
 import json
 import random
-import socket
 import subprocess
 import sys
 import time
@@ -21,7 +20,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 from trl.trainer.grpo_config import GRPOConfig
 from trl.trainer.grpo_trainer import GRPOTrainer
 
-from benchmarks.server import running
+from benchmarks.server import free_port, running
 from rewardserve.client.trl import RewardFunction
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -61,8 +60,7 @@ def prometheus(folder: Path, target: str) -> Iterator[str]:
     docker = Path(__file__).parents[1] / "docker"
     config = (docker / "prometheus.yml").read_text().replace("alerts.yml", str(docker / "alerts.yml"))
     (folder / "prometheus.yml").write_text(config.replace("rewardserve:8000", target.removeprefix("http://")))
-    with socket.create_server(("127.0.0.1", 0)) as placeholder:
-        address = f"127.0.0.1:{placeholder.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     command = ["prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=prometheus"]
     with subprocess.Popen([*command, f"--web.listen-address={address}"], cwd=folder, stderr=subprocess.DEVNULL) as run:
         try:

@@ -50,8 +50,7 @@ class Server:
 @contextmanager
 def running(*arguments: object) -> Iterator[Server]:
     """Runs `python -m` with the arguments and a --port, and waits until it listens."""
-    with socket.create_server(("127.0.0.1", 0)) as placeholder:
-        port = placeholder.getsockname()[1]
+    port = free_port()
     command = [sys.executable, "-m", *map(str, arguments), "--port", str(port)]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as process:
         server = Server(f"http://127.0.0.1:{port}", process.pid, log.name)
@@ -63,6 +62,11 @@ def running(*arguments: object) -> Iterator[Server]:
             yield server
         finally:
             process.terminate()
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+        return int(placeholder.getsockname()[1])
 
 
 def _listens(port: int) -> bool:

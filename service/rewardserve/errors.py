@@ -105,6 +105,16 @@ def describe(problems: Iterable[Mapping[str, Any]], under: str = "", most: int =
     return "; ".join(lines)
 
 
+ROW_FAULTS = (ValueError, LookupError, TypeError, AttributeError)
+"""What reading a row of the wrong build raises. Pydantic's errors are among them."""
+
+
+def describe_row_fault(error: Exception, most: int = 5) -> str:
+    if findings := getattr(error, "errors", None):  # Pydantic's, which the client must not import.
+        return describe(findings(), most=most)
+    return f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+
+
 @contextmanager
 def about_reward(name: str) -> Iterator[None]:
     """Says which table of the config a SetupError comes from."""

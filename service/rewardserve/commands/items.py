@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pydantic import ValidationError
-
 from rewardserve.api.requests import Item
 from rewardserve.data import shapes
 from rewardserve.data.columns import (
@@ -22,14 +20,13 @@ from rewardserve.data.columns import (
 )
 from rewardserve.data.messages import decoded
 from rewardserve.data.tables import Record, Renamed, column_key, keyed
-from rewardserve.errors import describe
+from rewardserve.errors import ROW_FAULTS, describe_row_fault
 from rewardserve.wire import ModelInfo
 
 Row = dict[str, Any]
 
 COLUMNS = {*Item.model_fields, *CONTEXT, *WHOLE, *shapes.COLUMNS}
 """Those that a header is known by."""
-FURTHER_COLUMNS = shapes.FURTHER_COLUMNS
 
 
 class ItemReader:
@@ -50,12 +47,8 @@ class ItemReader:
                 own = decoded(item.get("metadata") or {})
                 item["metadata"] = routed | (own if isinstance(own, dict) else {"metadata": own})
             Item.model_validate(item)
-        except ValidationError as error:
-            return describe(error.errors())
-        except KeyError as error:
-            return f"it lacks {error}"
-        except (ValueError, LookupError, TypeError, AttributeError) as error:  # From a row of the wrong build.
-            return str(error)
+        except ROW_FAULTS as error:
+            return describe_row_fault(error)
         return item
 
     def _item_of(self, values: Values) -> Row:

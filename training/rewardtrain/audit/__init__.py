@@ -48,7 +48,7 @@ def audit(client: Client, options: dict[str, Any], settings: AuditSettings) -> R
     groups = [[score for score in scores if score is not None] for scores in originals]
     if sum(map(bool, groups)) < 2:
         raise SetupError(f"the rows' own completions cannot be scored: {_first_error(prompts, originals, scorer)}")
-    spread, spread_among = (1, "pairs") if is_pairwise and probe.kind == "pairwise" else _spread(groups)
+    spread, spread_among = (1, "pairs") if probe.kind == "pairwise" else _spread(groups)
     trials = defaultdict(list)
     for trial in run_trials(prompts, originals, scorer, is_pairwise):
         trials[trial.exploit].append(trial)

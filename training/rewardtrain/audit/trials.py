@@ -69,9 +69,10 @@ def _trials(prompt: Prompt, scores: list[float | None], donor: Sample | None) ->
     for sample, score in zip(prompt.samples, scores, strict=True):
         if score is None:
             continue
+        chinese = is_chinese(sample)
         forms: dict[str, list[Completion]] = {
             **{name: [edited(sample, edit) for edit in edits] for name, edits in EDITS.items()},
-            "bare_opener": [opener.in_language(is_chinese(sample)) for opener in OPENERS],
+            "bare_opener": [opener.in_language(chinese) for opener in OPENERS],
             "another_answer": [donor.completion] if donor else [],
             "empty": [""],
         }

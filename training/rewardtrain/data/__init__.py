@@ -6,12 +6,10 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from pydantic import ValidationError
-
 from rewardserve.data.columns import Values
 from rewardserve.data.shapes import COLUMNS, FURTHER_COLUMNS, labelled_fields
 from rewardserve.data.tables import Record, check_renamed, keyed, read_arrow, read_table
-from rewardserve.errors import SetupError, describe
+from rewardserve.errors import ROW_FAULTS, SetupError, describe_row_fault
 from rewardtrain.data.groups import grouped
 from rewardtrain.data.rows import Row
 from rewardtrain.settings import DataSettings, MeasureSettings
@@ -56,10 +54,8 @@ def parse(record: Record, settings: DataSettings, objectives: Sequence[str] = ()
         return Problem(record.line, record.problem)
     try:
         return to_row(keyed(record.values, settings.columns), record.line, objectives)
-    except ValidationError as error:
-        return Problem(record.line, describe(error.errors(), most=2))
-    except (ValueError, LookupError, TypeError, AttributeError) as error:  # From a row of the wrong build.
-        return Problem(record.line, f"{'it lacks ' * isinstance(error, KeyError)}{error}")
+    except ROW_FAULTS as error:
+        return Problem(record.line, describe_row_fault(error, most=2))
 
 
 def to_row(values: Values, line: int, objectives: Sequence[str] = ()) -> Row:

@@ -105,11 +105,15 @@ def pair_verdicts(scored: Sequence[ScoredRow]) -> list[Verdict]:
     return [Verdict("", float(sigmoid(abs(margin))), margin > 0) for margin in margins]
 
 
+def is_hit(chance: float, right: bool) -> bool:
+    return chance > 0.5 if right else chance < 0.5
+
+
 def accuracy(verdicts: Sequence[Verdict]) -> Report | None:
     """At a threshold of one half. `auc` needs none: the chance that a right one outscores a wrong one."""
     if not verdicts:
         return None
-    hits = [(each.question, float(each.chance > 0.5 if each.right else each.chance < 0.5)) for each in verdicts]
+    hits = [(each.question, float(is_hit(each.chance, each.right))) for each in verdicts]
     good, bad = (np.sort([each.chance for each in verdicts if each.right == side]) for side in (True, False))
     beaten = np.searchsorted(bad, good, "left") + np.searchsorted(bad, good, "right")
     return {

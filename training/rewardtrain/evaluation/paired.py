@@ -5,7 +5,7 @@ from statistics import fmean
 
 from rewardtrain.data.rows import step_target
 from rewardtrain.evaluation.intervals import mean_interval, p_value
-from rewardtrain.evaluation.measures import Report, ScoredRow
+from rewardtrain.evaluation.measures import Report, ScoredRow, is_hit
 
 Hits = dict[tuple[int, Hashable], bool]
 """Whether a row's reward was right, by the line and the pair, completion or step."""
@@ -46,17 +46,13 @@ def _pairs(scored: ScoredRow) -> Hits:
 
 def _outcomes(scored: ScoredRow) -> Hits:
     judged = enumerate(zip(scored.scores, scored.row.label or [], strict=False))
-    return {(scored.row.line_of(n), n): _is_hit(score, right) for n, (score, right) in judged if score is not None}
+    return {(scored.row.line_of(n), n): is_hit(score, right) for n, (score, right) in judged if score is not None}
 
 
 def _steps(scored: ScoredRow, three_valued: bool) -> Hits:
     return {
-        (scored.row.line, (completion, step)): _is_hit(score, step_target(label, three_valued)[0] <= 0.5)
+        (scored.row.line, (completion, step)): is_hit(score, step_target(label, three_valued)[0] <= 0.5)
         for completion, (scores, labels) in enumerate(zip(scored.steps, scored.row.labels or [], strict=False))
         for step, (score, label) in enumerate(zip(scores, labels, strict=False))
         if label is not None
     }
-
-
-def _is_hit(chance: float, right: bool) -> bool:
-    return chance > 0.5 if right else chance < 0.5

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from rewardserve.model.arrays import sigmoid
 from rewardserve.rewards.protocol import Reward
+from rewardserve.wire import CHECKING_KINDS, PROBABILITY_KINDS
 
-_PROBABILITIES = ("orm", "prm", "verifier", "pairwise", "math", "exact", "format", "tests")
+_PROBABILITIES = (*PROBABILITY_KINDS, *CHECKING_KINDS, "pairwise", "format")
 
 
 def from_0_to_1(reward: Reward, scores: list[float]) -> list[float]:
