@@ -207,8 +207,9 @@ def best_first(scores: Sequence[float | None], errors: Sequence[Error]) -> list[
 
 
 def is_unscaled(reward: ModelInfo) -> bool:
-    """Whether its scores still mean what those of its kind do."""
-    return reward["defaults"].keys().isdisjoint({"mean", "std", "clip"})
+    """Whether its scores from 0 to 1 are served as they are."""
+    lowest, highest = reward["defaults"].get("clip", (0, 1))
+    return reward["defaults"].keys().isdisjoint({"mean", "std"}) and bool(lowest <= 0 and highest >= 1)
 
 
 def rewards_under(name: str, models: Mapping[str, ModelInfo]) -> list[ModelInfo]:

@@ -287,3 +287,10 @@ def test_prompts_that_a_model_has_seen_are_not_taken_for_held_out(report, tmp_pa
         ):
             with pytest.raises(SystemExit, match=f"model card of {name} .*{words}"):
                 report(ROWS["bt"], "--model", name, "--held-out", share, url=server.url)
+
+
+def test_outcomes_are_shown_only_while_the_scores_are_chances(report):
+    scales = {"wide": {"clip": [-5, 5]}, "narrow": {"clip": [0, 0.4]}, "shifted": {"mean": 0.5}}
+    rows = [{"prompt": "?", "reference": "a", "completions": ["a", "b"], "correct": [True, False]}]
+    with serving({name: {"type": "exact", "workers": 1, **scale} for name, scale in scales.items()}) as server:
+        assert ["outcomes" in report(rows, "--model", name, url=server.url) for name in scales] == [True, False, False]
