@@ -8,6 +8,7 @@ import socket
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -29,45 +30,57 @@ rewards.code = {{ type = "tests", workers = 1 }}
 """
 # A call may still meet a process for this long after it was killed.
 _DYING_SECONDS = 0.5
+_PATIENCE_SECONDS = 60
 
 
 class _Soak:
-    def __init__(self, server: Server, link: Path, seconds: float) -> None:
-        self.server, self.link, self.seconds, self.began = server, link, seconds, time.monotonic()
+    """Its stages follow what has happened, and not the clock, so a slow machine only takes longer."""
+
+    def __init__(self, server: Server, link: Path, seconds: float, fronts: int) -> None:
+        self.server, self.link, self.seconds = server, link, seconds
         self.items, self.paths = rollouts(2048), [tiny_checkpoint(seed) for seed in range(4)]
         self.expected = [plain_scores(path, self.items) for path in self.paths]
         self.client = AsyncClient(server.url, deadline=0, on_error="null")  # No retry may hide a failure.
+        self.needed = ["scores: exact", "scores: code", "killed: exact"]
+        if fronts > 1:
+            self.needed.append("killed: front")
+        self.going = True
         self.versions: dict[str, int] = {}
         self.counts: Counter[str] = Counter()
         self.last_kill: dict[str, float] = {}
         self.memory: list[float] = []
 
-    @property
-    def going(self) -> bool:
-        return time.monotonic() < self.began + self.seconds
-
     async def run(self) -> None:
-        self.began = time.monotonic()
         callers = [self.call_model(random.Random(seed)) for seed in range(16)]
         callers += [self.call_rule(random.Random(seed), rule) for seed, rule in enumerate(["exact", "exact", "code"])]
-        await asyncio.gather(self.swap(), self.measure(), self.kill(), *callers)
+        await asyncio.gather(self.go_through_versions(), self.kill(), *callers)
 
-    async def swap(self) -> None:
+    async def go_through_versions(self) -> None:
+        for version in range(len(self.paths)):
+            if version:
+                await self.swap_to(version)
+            await self.serve_for_a_while(version)
+        await _until(lambda: all(self.counts[name] for name in self.needed), f"each of {self.needed}")
+        await _until(self.memory_errors, "an out-of-memory error")
+        self.going = False
+
+    async def swap_to(self, version: int) -> None:
+        self.link.unlink()
+        self.link.symlink_to(Path(self.paths[version]).resolve())
+        began = time.monotonic()
         async with AsyncClient(self.server.url) as patient:
-            for version, path in enumerate(self.paths[1:], start=1):
-                await asyncio.sleep(self.began + version * self.seconds / 4 - time.monotonic())
-                self.link.unlink()
-                self.link.symlink_to(Path(path).resolve())
-                began = time.monotonic()
-                await patient.reload("live")
-                print(f"swap {version} took {time.monotonic() - began:.1f} s")
+            await patient.reload("live")
+        print(f"swap {version} took {time.monotonic() - began:.1f} s")
 
-    async def measure(self) -> None:
-        """Of the processes that are never killed."""
+    async def serve_for_a_while(self, version: int) -> None:
+        """And then measures the memory of the processes that are never killed."""
+        await _until(lambda: version in self.versions.values(), f"a score by version {version}")
+        await asyncio.sleep(self.seconds / len(self.paths))
         lasting = [self.server.pid, *self.server.logged_pids("(?:the engine's process has started|front 0 is open)")]
-        for eighth in (1, 3, 5, 7):  # Between the swaps.
-            await asyncio.sleep(self.began + (eighth + 0.8) * self.seconds / 8 - time.monotonic())
-            self.memory.append(sum(psutil.Process(pid).memory_info().rss for pid in lasting) / 1e6)
+        self.memory.append(sum(psutil.Process(pid).memory_info().rss for pid in lasting) / 1e6)
+
+    def memory_errors(self) -> int:
+        return self.server.log().count("OutOfMemoryError")
 
     async def kill(self) -> None:
         chance, kinds = random.Random(0), itertools.cycle(["front", "exact", "code"])
@@ -139,6 +152,13 @@ class _Soak:
             connection.sendall(head.encode() + body)
 
 
+async def _until(condition: Callable[[], object], awaited: str) -> None:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not condition():
+        require(time.monotonic() < deadline, f"waited {_PATIENCE_SECONDS} s in vain for {awaited}")
+        await asyncio.sleep(0.1)
+
+
 def soak(seconds: float, fronts: int) -> None:
     with tempfile.TemporaryDirectory() as scratch, mock.patch.dict(os.environ, REWARDSERVE_FRONTS=str(fronts)):
         link, config = Path(scratch, "live"), Path(scratch, "rewards.toml")
@@ -146,12 +166,10 @@ def soak(seconds: float, fronts: int) -> None:
         config.write_text(_CONFIG.format(link=link))
         options = ["--config", config, "--device", "cpu", "--cache-mb", 16]
         with running("benchmarks.short_of_memory", "serve", *options) as server:
-            asyncio.run((run := _Soak(server, link, seconds)).run())
-            faults = server.log().count("OutOfMemoryError")
+            run = _Soak(server, link, seconds, fronts)
+            asyncio.run(run.run())
+            faults = run.memory_errors()
             require("still in use" not in server.log(), "old weights were not freed")
-    require(len(run.versions) == 4 and faults, f"{len(run.versions)} versions were seen, and {faults} faults")
-    needed = ["scores", "scores: exact", "scores: code", "killed: exact", *(["killed: front"] if fronts > 1 else [])]
-    require(all(run.counts[name] for name in needed), f"some of the traffic never happened: {run.counts}")
     require(run.memory[-1] < 1.1 * run.memory[1], f"memory grew: {run.memory}")
     print(f"{seconds:g} s, 3 swaps, {faults} out-of-memory errors, {dict(run.counts)}: none wrong")
     print("resident MB, before each swap and at the end:", *map(round, run.memory))

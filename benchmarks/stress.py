@@ -9,8 +9,7 @@ import itertools
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -35,10 +34,20 @@ def total(url: str, name: str, **labels: str) -> float:
     return sum(each.value for each in samples if each.labels.items() >= labels.items())
 
 
-def one_by_one(url: str, items: list[Item], callers: int) -> list[float | None]:
+def one_by_one(url: str, items: list[Item], callers: int, victims: Sequence[psutil.Process] = ()) -> list[float | None]:
+    """The victims are killed in turn, as the first half of the calls is answered."""
+    kills = {place * len(items) // (2 * len(victims)): victim for place, victim in enumerate(victims, start=1)}
+    answered = itertools.count(1)
+
+    async def score(client: AsyncClient, item: Item) -> float | None:
+        result = await client.score_items([item])
+        if victim := kills.get(next(answered)):
+            victim.kill()
+        return result.scores[0]
+
     async def all_at_once() -> list[float | None]:
         async with AsyncClient(url, connections=callers, deadline=180) as client:
-            return [each.scores[0] for each in await asyncio.gather(*(client.score_items([item]) for item in items))]
+            return await asyncio.gather(*(score(client, item) for item in items))
 
     return asyncio.run(all_at_once())
 
@@ -48,7 +57,7 @@ def burst(fronts: int) -> None:
     expected, command = plain_scores(path, items), ["rewardserve", "serve", path, "--device", "cpu", "--fronts", fronts]
     with running(*command, "--queue-tokens", 4096) as server:
         began, victims = time.perf_counter(), server.logged_pids(r"front \d+ is open")
-        scores = _with_kills(server.url, items[:2000], 2000, list(map(psutil.Process, victims)))
+        scores = one_by_one(server.url, items[:2000], 2000, list(map(psutil.Process, victims)))
         require_right(scores, expected[:2000])
         require(refused := total(server.url, "requests_total", status="503"), "the queue was never full")
         print(f"2,000 calls at a queue of 62, and {len(victims)} fronts killed:", end=" ")
@@ -57,16 +66,6 @@ def burst(fronts: int) -> None:
         timing = post_all(f"{server.url}/score", items, callers=8192)
         require_right([reply["scores"][0] for reply in timing.replies], expected)
         print(f"8,192 connections, no retry: all right in {timing.seconds:.1f} s, at {server.memory_mb():.0f} MB")
-
-
-def _with_kills(url: str, items: list[Item], callers: int, victims: list[psutil.Process]) -> list[float | None]:
-    with ThreadPoolExecutor(1) as thread:
-        load = thread.submit(one_by_one, url, items, callers)
-        for victim in victims:
-            time.sleep(0.7)
-            require(not load.done(), "the load was over before the kill")
-            victim.kill()
-        return load.result()
 
 
 def cluster(fronts: int) -> None:
@@ -90,7 +89,7 @@ def cluster(fronts: int) -> None:
         children = psutil.Process().children(recursive=True)
         killed, spared = (each for each in children if "rewardserve:Replica" in " ".join(each.cmdline()))
         orphans = killed.children(recursive=True)
-        require_right(_with_kills(server.url, items * 2, 64, [killed]), expected * 2)
+        require_right(one_by_one(server.url, items * 2, 64, [killed]), expected * 2)
         require(not any(map(_runs, orphans)), "a killed replica left processes behind")
         # Its engine has the most memory. Ray must notice that, and replace the whole replica.
         max(spared.children(recursive=True), key=lambda process: process.memory_info().rss).kill()
@@ -132,7 +131,7 @@ def _until(condition: Callable[[], bool]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.stress", description=__doc__)
     parser.add_argument("check", choices=["burst", "soak", "cluster"])
-    parser.add_argument("--seconds", type=float, default=600, help="how long the soak lasts")
+    parser.add_argument("--seconds", type=float, default=600, help="how long the soak lasts, apart from its swaps")
     parser.add_argument("--fronts", type=int, default=2, help="for each server")
     flags = parser.parse_args()
     checks: dict[str, Callable[[int], None]] = {

@@ -48,6 +48,7 @@ def test_names(tmp_path):
         ("[rewards.a]\ntype = 'format'\nclip = [5, -5]", [], "rewards.a.clip"),
         ("[rewards.a]\ntype = 'sum'\nweights = {b = 1}", [], "rewards.a: there is no reward 'b'"),
         ("[rewards.a]\ntype = 'sum'\nweights = {a = 1}", [], "parts of each other: a -> a"),
+        ("[rewards.a]\ntype = 'route'\nby = 'x'\nroutes = {'' = 'b'}", [], "rewards.a.routes: .*may not be empty"),
         ("[rewards.a]\ntype = 'rubric'", [], "rewards.a: give one of url or path"),
         ("[rewards.a]\ntype = 'pairwise'\npath = 'x'\ntemplate = '{a}'", [], "template lacks {b}"),
         ("[rewards.a]\ntype = 'python'\nfunction = 'math:nothing'", [], "rewards.a: function: cannot use"),

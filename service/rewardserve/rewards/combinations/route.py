@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from rewardserve.data.messages import decoded
 from rewardserve.data.sample import Sample
@@ -24,6 +24,14 @@ class Settings(RewardSettings):
     """The reward for each of its values."""
     otherwise: str | None = None
     """The reward for any other value, and for none. Without it, such an item is an error."""
+
+    @field_validator("routes")
+    @classmethod
+    def _check_keys(cls, routes: dict[str, str]) -> dict[str, str]:
+        """A key is a metric's label, and to Prometheus an empty label is none."""
+        if "" in routes:
+            raise ValueError("a key may not be empty; `otherwise` takes the items whose value is")
+        return routes
 
     def part_names(self) -> list[str]:
         return list(dict.fromkeys(filter(None, [*self.routes.values(), self.otherwise])))
