@@ -52,8 +52,8 @@ def one_by_one(url: str, items: list[Item], callers: int, victims: Sequence[psut
     return asyncio.run(all_at_once())
 
 
-def burst(fronts: int) -> None:
-    items, path = rollouts(8192), tiny_checkpoint()
+def burst(connections: int, fronts: int) -> None:
+    items, path = rollouts(max(connections, 2000)), tiny_checkpoint()
     expected, command = plain_scores(path, items), ["rewardserve", "serve", path, "--device", "cpu", "--fronts", fronts]
     with running(*command, "--queue-tokens", 4096) as server:
         began, victims = time.perf_counter(), server.logged_pids(r"front \d+ is open")
@@ -63,9 +63,10 @@ def burst(fronts: int) -> None:
         print(f"2,000 calls at a queue of 62, and {len(victims)} fronts killed:", end=" ")
         print(f"all right in {time.perf_counter() - began:.1f} s, {refused:.0f} refusals")
     with running(*command) as server:
-        timing = post_all(f"{server.url}/score", items, callers=8192)
+        timing = post_all(f"{server.url}/score", items, callers=connections)
         require_right([reply["scores"][0] for reply in timing.replies], expected)
-        print(f"8,192 connections, no retry: all right in {timing.seconds:.1f} s, at {server.memory_mb():.0f} MB")
+        print(f"{connections:,} connections, no retry:", end=" ")
+        print(f"all right in {timing.seconds:.1f} s, at {server.memory_mb():.0f} MB")
 
 
 def cluster(fronts: int) -> None:
@@ -131,11 +132,12 @@ def _until(condition: Callable[[], bool]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.stress", description=__doc__)
     parser.add_argument("check", choices=["burst", "soak", "cluster"])
+    parser.add_argument("--connections", type=int, default=8192, help="in the second half of the burst")
     parser.add_argument("--seconds", type=float, default=600, help="how long the soak lasts, apart from its swaps")
     parser.add_argument("--fronts", type=int, default=2, help="for each server")
     flags = parser.parse_args()
     checks: dict[str, Callable[[int], None]] = {
-        "burst": burst,
+        "burst": partial(burst, flags.connections),
         "soak": partial(soak, flags.seconds),
         "cluster": cluster,
     }

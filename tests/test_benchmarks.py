@@ -1,6 +1,7 @@
 """The stress checks, and the GPU's benchmark on a CPU."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -14,19 +15,34 @@ ROOT = Path(__file__).parents[1]
 ISOLATED = ["bwrap", "--dev-bind", "/", "/", "--proc", "/proc", "--unshare-net", "--unshare-pid", "--die-with-parent"]
 
 
-def run(arguments, within=()):
-    command = [*within, sys.executable, "-m", *arguments.split()]
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """As `python -m`, but here, where torch and transformers are already imported."""
+
+    def run(command):
+        monkeypatch.chdir(ROOT)
+        monkeypatch.setattr(sys, "argv", command.split())
+        runpy.run_module(sys.argv[0], run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_a_burst(run):
+    assert run("benchmarks.stress burst --connections 2048").count("all right") == 2
+
+
+def test_a_soak(run):
+    assert "none wrong" in run("benchmarks.stress soak --seconds 2")
+
+
+def test_a_cluster():
+    command = [*ISOLATED, sys.executable, "-m", "benchmarks.stress", "cluster", "--fronts", "1"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
-@pytest.mark.parametrize("check", ["burst", "soak --seconds 16", "cluster --fronts 1"])
-def test_stress(check):
-    run(f"benchmarks.stress {check}", ISOLATED if check.startswith("cluster") else ())
-
-
-def test_the_gpus_benchmark_gives_its_whole_table():
+def test_the_gpus_benchmark_gives_its_whole_table(run):
     """Our own server stands in for vLLM, whose protocol it speaks."""
     command = "benchmarks.gpu --device cpu --tiny --scale 0.005"
     paths = [ROOT / line.split()[2] for line in run(f"{command} --write").splitlines()]

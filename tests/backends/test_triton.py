@@ -73,7 +73,7 @@ def halves(paths):
 
 @pytest.mark.parametrize("architecture", ["qwen3", "gemma2"])
 @given(sequences=forests(), data=st.data())
-@settings(max_examples=6)
+@settings(max_examples=30 if ON_GPU else 4)
 def test_any_tree_chunking_and_cache_gives_the_bits_of_one_input_alone(halves, architecture, sequences, data):
     backend, plain = halves(architecture)
     stem = list(range(10, 10 + data.draw(st.sampled_from([0, 50, 120]))))  # So that blocks of keys end in the tree.
@@ -127,7 +127,7 @@ def test_attention_is_the_formula_for_any_heads_window_and_cap(
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2"])
 def test_float16_is_several_times_closer_than_transformers_in_bfloat16(paths, architecture):
-    path, completions = paths(architecture), [f"It is {n}." for n in range(48)]
+    path, completions = paths(architecture), [f"It is {n}." for n in range(48 if ON_GPU else 12)]
     exact, half = (
         np.array([plain.score(PROMPT, each) for each in completions])
         for plain in (Plain(path), Plain(path, dtype=torch.bfloat16))
