@@ -1,3 +1,4 @@
+import atexit
 import gc
 from unittest import mock
 
@@ -10,6 +11,7 @@ from tests.servers import serving
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 _REAL_COLLECTOR = {"freeze": gc.freeze, "unfreeze": gc.unfreeze}
+atexit.register(gc.unfreeze)  # Or else Triton lists its frozen objects as leaks.
 
 
 def pytest_collection_modifyitems(items):
@@ -18,13 +20,16 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def imports_stay_frozen():
+def servers_unfreeze_nothing():
     """A server unfreezes and collects at each load, which would walk all that the tests import hundreds of times."""
-    gc.collect()
-    gc.freeze()
     with mock.patch.multiple(gc, freeze=lambda: None, unfreeze=lambda: None):
         yield
-    gc.unfreeze()
+
+
+def pytest_runtest_logstart():
+    """What outlives a test is mostly imports, which no later collection need walk."""
+    gc.collect()
+    _REAL_COLLECTOR["freeze"]()
 
 
 @pytest.fixture

@@ -51,7 +51,8 @@ class Client(httpx.Client):
 def configure(rewards, **server):
     rewards = rewards if isinstance(rewards, dict) else {"only": rewards}
     tables = {name: reward if isinstance(reward, dict) else {"path": str(reward)} for name, reward in rewards.items()}
-    return Config(rewards=tables, server={"port": 0, "device": "cpu"} | server)
+    # A small cache, since a server on a CPU writes to all of it as it starts.
+    return Config(rewards=tables, server={"port": 0, "device": "cpu", "cache_mb": 16} | server)
 
 
 def serving(rewards, **server):

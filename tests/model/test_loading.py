@@ -116,7 +116,7 @@ def test_a_tuned_module_that_is_wrong_gives_way_to_transformers_own(folders, mon
 
 def test_a_memory_cap_bounds_the_longest_item_and_says_so(tmp_path, caplog):
     path = tiny.save(tmp_path, max_position_embeddings=8192)
-    with serving(path, max_memory_mb=1) as server:
+    with serving(path, max_memory_mb=1, cache_mb=None) as server:
         limit = server.models()["only"]["max_length"]
         assert limit * 3 * 2 * 2 * 8 * 4 < 2**20 and f"memory limits an item to {limit} tokens" in caplog.text
         scores = server.scores(items=[{"prompt": x * 9000, "completion": "a"} for x in "~^"], truncate="prompt")

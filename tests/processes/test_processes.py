@@ -198,7 +198,8 @@ def test_a_front_that_dies_costs_only_its_own_calls_and_is_replaced(several):
     assert [call.result() for call in calls if call is not lost] == [score]
 
     several.fronts[1].kill()
-    eventually(lambda: not running(several.fronts))
+    # Until they are reaped. One that is only a zombie may have threads left, and so still be handed a connection.
+    eventually(lambda: not any(front.is_running() for front in several.fronts))
     with Client(several.server.url) as caller:  # It waits for a successor, and is not refused.
         assert caller.scores(**large | {"metadata": "x" * 1_000_000}) == score
         assert metric(caller, "items_total") == counted + 2 and caller.get("/health").status_code == 200
