@@ -41,10 +41,10 @@ demo-heads: .venv/installed
 		mv runs/demo/$$kind/* service/rewardserve/demo/$$kind/ || exit 1; \
 	done
 
-# pip would compile on one core, and the libraries' own tests too.
+# pip would compile on one core, and much that is seldom imported.
 # Some packages ship files for other versions of Python, which do not compile.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --no-compile --constraint constraints.txt --editable ".[dev]"
-	$(BIN)/python -W ignore -m compileall -qq -j 0 -x /tests/ .venv/lib || true
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/(tests|testing|rllib)/|transformers/models/(?!auto)' .venv/lib || true
 	touch $@

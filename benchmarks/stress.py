@@ -70,11 +70,11 @@ def burst(connections: int, fronts: int) -> None:
 
 
 def cluster(fronts: int) -> None:
-    items, path = rollouts(1024), tiny_checkpoint()
+    items, path = rollouts(512), tiny_checkpoint()
     expected = plain_scores(path, items)
 
     def hit_rate(url: str) -> float:
-        require_right(one_by_one(url, items[:512], callers=16), expected[:512])
+        require_right(one_by_one(url, items, callers=16), expected)
         return 1 - total(url, "computed_tokens_total") / total(url, "input_tokens_total")
 
     with running("rewardserve", "serve", path, "--device", "cpu") as server:

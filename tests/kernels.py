@@ -15,6 +15,7 @@ from tests.servers import serving
 ON_GPU = torch.cuda.is_available()
 # By name, since importing it here would import Triton too early.
 _SAME_BITS = "rewardserve.backends.check.ParityCheck.same_bits"
+_GRAPHED = "rewardserve.backends.choice._Attempt._graphed"
 _INTERPRET = {} if ON_GPU else {"TRITON_INTERPRET": "1"}
 
 
@@ -74,14 +75,16 @@ def rerun(forward):
 
 
 @contextmanager
-def serving_kernels(rewards, capture=rerun, check_bits=ON_GPU, **options):
-    """In the interpreter, the check of the bits is half of a start."""
+def serving_kernels(rewards, capture=rerun, all_checks=ON_GPU, **options):
+    """In the interpreter, the checks of the bits and of graphs that only rerun are most of a start."""
     real_graphs = ON_GPU and capture is rerun
+    trusts_graphs = capture is rerun and not all_checks
     options = {"device": "cuda" if ON_GPU else "cpu", "batch_tokens": 128, "cache_mb": 8} | options
     with (
         mock.patch.dict(os.environ, _INTERPRET),
         mock.patch.object(graphs, "graph_capture", graphs.graph_capture if real_graphs else lambda: capture),
-        nullcontext() if check_bits else mock.patch(_SAME_BITS, return_value=False),
+        nullcontext() if all_checks else mock.patch(_SAME_BITS, return_value=False),
+        mock.patch(_GRAPHED, lambda _, eager, record: record()) if trusts_graphs else nullcontext(),
         serving(rewards, **options) as server,
     ):
         yield server

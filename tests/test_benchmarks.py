@@ -48,7 +48,7 @@ def test_the_gpus_benchmark_gives_its_whole_table(run):
     paths = [ROOT / line.split()[2] for line in run(f"{command} --write").splitlines()]
     with serving(paths[0]) as sequences, serving(paths[1]) as steps:
         peers = f"small={sequences.url} large={sequences.url} steps={steps.url}"
-        printed = run(f"{command} --vllm {peers} -- --fronts 1 --dtype float16")
+        printed = run(f"{command} --vllm {peers} -- --fronts 0 --dtype float16")
     rows = dict(re.findall(r"^\| (.*) \| (.*) \|$", printed, re.MULTILINE))
     assert len(rows) == 8 and not re.search(r"\bnan\b", printed)
     assert float(rows["0.6B, 6 workloads, × vLLM"]) > 0 < float(rows["8B, 4 workloads, × vLLM"])

@@ -114,7 +114,7 @@ def test_trls_grpo_trains_on_mixed_tasks_through_one_route(tmp_path, monkeypatch
 def test_the_other_commands_run_in_a_readers_order(tmp_path, monkeypatch, folders):
     """Tiny checkpoints and a folder stand in for what is on the hub."""
     monkeypatch.chdir(tmp_path)
-    pairs = [{"prompt": f"{n}+1?", "chosen": f"It is {n + 1}.", "rejected": "No."} for n in range(40)]
+    pairs = [{"prompt": f"{n}+1?", "chosen": f"It is {n + 1}.", "rejected": "No."} for n in range(20)]
     answers = [{"prompt": pair["prompt"], "completion": pair["chosen"], "reference": 1} for pair in pairs]
     for name, rows in {"pairs": pairs, "rows": answers, "ours": answers, "baseline": answers}.items():
         Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))

@@ -63,7 +63,7 @@ def test_in_float32_over_http(paths, name):
 def halves(paths):
     @cache
     def load(architecture):
-        with serving_kernels(paths(architecture), dtype="float16", check_bits=True) as server:
+        with serving_kernels(paths(architecture), dtype="float16", all_checks=True) as server:
             shown = server.models()["only"]
             assert (shown["attention"], shown["dtype"], shown["batch_invariant"]) == ("triton+graphs", "float16", True)
             return server.engine.runner.backend, Plain(paths(architecture)).model

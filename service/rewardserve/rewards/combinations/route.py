@@ -30,7 +30,7 @@ class Settings(RewardSettings):
     def _check_keys(cls, routes: dict[str, str]) -> dict[str, str]:
         """A key is a metric's label, and to Prometheus an empty label is none."""
         if "" in routes:
-            raise ValueError("a key may not be empty; `otherwise` takes the items whose value is")
+            raise ValueError("a key may not be empty; use `otherwise` for items with an empty value")
         return routes
 
     def part_names(self) -> list[str]:
