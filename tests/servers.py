@@ -2,7 +2,6 @@
 
 import gc
 import re
-import socket
 import subprocess
 import sys
 import time
@@ -102,11 +101,6 @@ def running(processes):
             return process.status() != psutil.STATUS_ZOMBIE
 
     return list(filter(runs, processes))
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        return taken.getsockname()[1]
 
 
 def metric(server, name, **labels):

@@ -14,7 +14,8 @@ import pytest
 import yaml
 from playwright.sync_api import expect, sync_playwright
 
-from tests.servers import eventually, free_port
+from benchmarks.server import free_port
+from tests.servers import eventually
 
 DOCKER = Path(__file__).parents[2] / "docker"
 

@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 from pytest import approx
 
+from benchmarks.server import free_port
 from rewardserve.client import AsyncClient, Client, Result, ServerError, Unavailable, its_hub, token_rewards, trl, verl
 from tests.plain import Plain, chat
-from tests.servers import free_port, serving
+from tests.servers import serving
 
 
 @pytest.fixture(scope="module")

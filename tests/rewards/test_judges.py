@@ -11,10 +11,11 @@ import tracemalloc
 import pytest
 from pytest import approx
 
+from benchmarks.server import free_port
 from tests import tiny
 from tests.endpoints import KEY, endpoint_of, writing
 from tests.real_templates import WEATHER
-from tests.servers import free_port, serving
+from tests.servers import serving
 
 
 @pytest.fixture(scope="module")

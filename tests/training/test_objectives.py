@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from torch.nn import functional
 from transformers import AutoModelForCausalLM
 
+from benchmarks.server import free_port
 from rewardserve.errors import SetupError
 from rewardserve.processes.serve import load_here
 from rewardtrain import losses
@@ -21,7 +22,7 @@ from rewardtrain.loop import RewardTrainer
 from rewardtrain.objective import Objective
 from tests import tiny
 from tests.plain import Plain
-from tests.servers import configure, free_port, serving
+from tests.servers import configure, serving
 from tests.training.test_training import ROWS, train, write
 
 UNEVEN = {
