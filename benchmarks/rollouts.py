@@ -19,7 +19,7 @@ from benchmarks.growth import solved, text
 from benchmarks.load import post_all
 from benchmarks.models import BACKBONE, checkpoint
 from benchmarks.server import Server, running
-from rewardserve.api.requests import Item
+from rewardserve.data.item import Item
 from rewardserve.model.rendering.renderer import Renderer
 from rewardserve.model.spec import Spec
 

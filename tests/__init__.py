@@ -1,3 +1,3 @@
-from tests.kernels import import_kernels
+from tests.support.kernels import import_kernels
 
 import_kernels()

@@ -5,8 +5,8 @@ from unittest import mock
 import pytest
 from hypothesis import settings
 
-from tests import tiny
-from tests.servers import serving
+from tests.support import tiny
+from tests.support.servers import serving
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -4,13 +4,12 @@ import re
 import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from tests.servers import serving
+from tests.support.paths import ROOT
+from tests.support.servers import serving
 
-ROOT = Path(__file__).parents[1]
 # Ray opens many ports of its own, so it gets a network with only loopback in it.
 ISOLATED = ["bwrap", "--dev-bind", "/", "/", "--proc", "/proc", "--unshare-net", "--unshare-pid", "--die-with-parent"]
 

@@ -10,7 +10,7 @@ from rewardserve.config import load_config
 from rewardserve.errors import SetupError
 from rewardserve.processes.serve import load_here
 from rewardserve.rewards.loading import read_settings
-from tests.servers import serve_command
+from tests.support.servers import serve_command
 
 
 def test_which_setting_wins(tmp_path, monkeypatch):

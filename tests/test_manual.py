@@ -21,13 +21,13 @@ import rewardserve
 from rewardserve.config import Config
 from rewardserve.processes.private import with_options
 from rewardserve.rewards.loading import read_settings
-from tests import tiny
-from tests.backends.test_exactness import SMOL
-from tests.plain import chat
-from tests.rewards.test_recipes import save_prompts
-from tests.servers import metric, serve_command, serving, serving_config
+from tests.support import tiny
+from tests.support.judge_prompts import save_prompts
+from tests.support.paths import ROOT
+from tests.support.plain import chat
+from tests.support.servers import metric, serve_command, serving, serving_config
+from tests.support.texts import SMOL
 
-ROOT = Path(__file__).parents[1]
 PAGES = {page.stem: page for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
 
 

@@ -7,9 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from rewardserve import __version__
-from rewardserve.commands.connect import add_reward_flags, connect
-from rewardserve.commands.flags import add_flags, renamed_columns, settings_from
-from rewardserve.commands.process import command
 from rewardserve.config import (
     ENV_PREFIX,
     ExportOptions,
@@ -19,6 +16,9 @@ from rewardserve.config import (
     ServerOptions,
     load_config,
 )
+from rewardserve.console.connect import add_reward_flags, connect
+from rewardserve.console.flags import add_flags, renamed_columns, settings_from
+from rewardserve.console.process import command
 
 
 def main() -> None:

@@ -139,7 +139,7 @@ class Router:
             answers = await self._replicas.broadcast("__call__", request, b"").results_async()
             worst: Answer = max(answers, key=lambda answer: answer.status)
             return worst
-        key = _prompt_key(body)
+        key = _affinity_key(body)
         answer: Answer = await (self._replicas.options(session_id=key) if key else self._replicas).remote(request, body)
         return answer
 
@@ -155,8 +155,8 @@ def _merged(answers: list[Answer]) -> Iterable[Metric]:
     return merged.values()
 
 
-def _prompt_key(body: bytes) -> str | None:
-    """The same for the calls of one prompt, on any route. Where a text has no parts, its opening stands for it."""
+def _affinity_key(body: bytes) -> str | None:
+    """Calls with one key go to one replica, for its cache's sake. A rendered text is known by its opening."""
     try:
         value = orjson.loads(body)
     except ValueError:

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NotRequired, TypedDict
 
 StepClass = Literal["wrong", "neutral", "correct"]
-CHECKING_KINDS = ("math", "exact", "tests")
-"""The rules that check an answer, and give 1 to a right one."""
-PROBABILITY_KINDS = ("orm", "prm", "verifier")
-"""The models whose scores are chances of being right."""
+PASS_FAIL_KINDS = ("math", "exact", "tests", "format")
+"""The rules that give 1 to a completion that passes, and less to any other."""
+PROBABILITY_KINDS = ("orm", "prm", "verifier", *PASS_FAIL_KINDS)
+"""The rewards whose raw score is the chance that a completion is right."""
 Weighing = Literal["sum", "softmax", "majority"]
 
 
@@ -206,10 +206,12 @@ def best_first(scores: Sequence[float | None], errors: Sequence[Error]) -> list[
     return sorted(range(len(scores)), key=lambda index: (index in bad, -(scores[index] or 0)))
 
 
-def is_unscaled(reward: ModelInfo) -> bool:
-    """Whether its scores from 0 to 1 are served as they are."""
-    lowest, highest = reward["defaults"].get("clip", (0, 1))
-    return reward["defaults"].keys().isdisjoint({"mean", "std"}) and bool(lowest <= 0 and highest >= 1)
+def gives_probabilities(reward: ModelInfo) -> bool:
+    """Whether its raw scores are probabilities, and no mean, std or clip moves them before they are served."""
+    defaults = reward["defaults"]
+    lowest, highest = defaults.get("clip", (0, 1))
+    is_moved = "mean" in defaults or "std" in defaults or lowest > 0 or highest < 1
+    return reward["kind"] in PROBABILITY_KINDS and not is_moved
 
 
 def rewards_under(name: str, models: Mapping[str, ModelInfo]) -> list[ModelInfo]:

@@ -5,14 +5,14 @@ import math
 import statistics
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from pytest import approx
 
 from rewardserve.advantages import advantages
-from tests.plain import Plain
+from tests.support.paths import ROOT
+from tests.support.plain import Plain
 
 LONG = "~" * 100
 STEPS = ["2+2=4", "So 4.", "Done"]
@@ -262,7 +262,7 @@ def test_metrics_count_what_happened(server):
 
 def test_the_committed_spec_is_current_and_its_examples_work(server):
     printed = subprocess.run([sys.executable, "-m", "rewardserve.api.openapi"], capture_output=True, check=True)
-    spec = json.loads((Path(__file__).parents[2] / "openapi/rewardserve.json").read_text())
+    spec = json.loads((ROOT / "openapi/rewardserve.json").read_text())
     assert json.loads(printed.stdout) == spec, "run `make openapi`"
     for name in ("Score", "Rerank", "Compare"):
         for example in spec["components"]["schemas"][f"{name}Request"]["examples"]:

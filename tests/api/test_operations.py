@@ -19,13 +19,13 @@ from rewardserve.api.server import check_exposure, in_thread
 from rewardserve.api.traffic import Traffic
 from rewardserve.config import ServerOptions
 from rewardserve.errors import SetupError
-from tests import tiny
-from tests.engine.test_faults import model_held
-from tests.model.test_loading import change_weights
-from tests.plain import Plain
-from tests.servers import Client, eventually, metric, serve_command, serving
+from tests.support import tiny
+from tests.support.engine import model_held
+from tests.support.paths import ROOT
+from tests.support.plain import Plain
+from tests.support.servers import Client, eventually, metric, serve_command, serving
+from tests.support.spoiling import change_weights
 
-ROOT = Path(__file__).parents[2]
 BODY = {"prompt": "?", "completion": "a"}
 
 

@@ -9,21 +9,13 @@ import torch
 from pytest import approx
 from transformers import AutoConfig, AutoTokenizer
 
-from tests import tiny
-from tests.plain import Plain, classifier, has_token_classifier
-from tests.servers import serving
+from tests.support import tiny
+from tests.support.plain import Plain, classifier, has_token_classifier
+from tests.support.servers import serving
+from tests.support.texts import COMPLETIONS, PROMPT, SMOL
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "cross-encoder/ms-marco-MiniLM-L6-v2"
 KINDS = ("bt", "orm", "prm")
-PROMPT = "What is two plus two? Think of the quick brown fox."
-COMPLETIONS = [
-    "Two plus two is four.\n\nSo the answer is 4.",
-    "Two plus two is five.\n\nThe dog sleeps on.\n\n答案是五。",
-    "Two plus two is four.",
-    "Two plus two is four.",
-    "4",
-]
 TURNS = [{"role": role, "content": f"{role} says so"} for role in ("system", "user", "assistant", "user")]
 
 

@@ -15,13 +15,13 @@ from rewardserve.backends.store import Store
 from rewardserve.backends.tree import fold
 from rewardserve.config import EngineOptions
 from rewardserve.engine.engine import Engine
-from rewardserve.engine.packed import PackedRunner
+from rewardserve.engine.packed_runner import PackedRunner
 from rewardserve.model.arrays import ints
 from rewardserve.model.rendered import Rendered
-from tests import tiny
-from tests.engine.test_engine import LONGEST, ByHand, distinct, forests
-from tests.plain import Plain
-from tests.servers import serving
+from tests.support import tiny
+from tests.support.engine import LONGEST, ByHand, distinct, forests
+from tests.support.plain import Plain
+from tests.support.servers import serving
 
 
 class Digest:

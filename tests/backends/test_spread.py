@@ -10,13 +10,13 @@ from rewardserve.backends.cpu import onednn
 from rewardserve.backends.cuda import varlen
 from rewardserve.config import EngineOptions
 from rewardserve.engine import host
-from tests import tiny
-from tests.backends.test_exactness import COMPLETIONS, PROMPT
-from tests.devices import Devices, divide
-from tests.flash import stand_in
-from tests.kernels import ON_GPU, serving_kernels
-from tests.plain import Plain
-from tests.servers import serving
+from tests.support import tiny
+from tests.support.devices import Devices, divide
+from tests.support.flash import stand_in
+from tests.support.kernels import ON_GPU, serving_kernels
+from tests.support.plain import Plain
+from tests.support.servers import serving
+from tests.support.texts import COMPLETIONS, PROMPT
 
 pytestmark = [pytest.mark.skipif(ON_GPU, reason="divides a CPU"), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 

@@ -13,8 +13,8 @@ from pytest import approx
 
 from benchmarks.server import free_port
 from rewardserve.client import AsyncClient, Client, Result, ServerError, Unavailable, its_hub, token_rewards, trl, verl
-from tests.plain import Plain, chat
-from tests.servers import serving
+from tests.support.plain import Plain, chat
+from tests.support.servers import serving
 
 
 @pytest.fixture(scope="module")

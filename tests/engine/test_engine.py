@@ -1,6 +1,5 @@
 """Properties of batching and the prefix cache: no tree, order or budget changes a number."""
 
-from concurrent.futures import Executor
 from functools import cache
 
 import numpy as np
@@ -15,49 +14,13 @@ from rewardserve.backends.tree import fold
 from rewardserve.config import EngineOptions
 from rewardserve.engine.cache import PrefixCache
 from rewardserve.engine.engine import Engine
-from rewardserve.engine.packed import PackedRunner
+from rewardserve.engine.packed_runner import PackedRunner
 from rewardserve.errors import SetupError
 from rewardserve.model.arrays import ints
-from rewardserve.model.rendered import Rendered
-from tests import tiny
-from tests.plain import Plain
-from tests.servers import serving
-
-LONGEST = 24
-
-
-class ByHand(Executor):
-    """A worker that runs a batch only when told to."""
-
-    def __init__(self):
-        self.steps = []
-
-    def submit(self, step):
-        self.steps.append(step)
-
-    def run(self, most=10_000):
-        for _ in range(most):
-            if self.steps:
-                self.steps.pop(0)()
-
-
-@st.composite
-def forests(draw):
-    """Sequences that copy, cut and extend one another."""
-    sequences = [[]]
-    for _ in range(draw(st.integers(1, 10))):
-        parent = draw(st.sampled_from(sequences))
-        stem = parent[: draw(st.integers(0, LONGEST))]
-        sequences.append((stem + draw(st.lists(st.integers(5, 8), min_size=not stem, max_size=14)))[:LONGEST])
-    return draw(st.permutations(sequences[1:]))
-
-
-def distinct(sequences):
-    return len({tuple(sequence[: n + 1]) for sequence in sequences for n in range(len(sequence))})
-
-
-def item(sequence, positions=None):
-    return Rendered(ints(sequence), np.arange(len(sequence)) if positions is None else ints(positions))
+from tests.support import tiny
+from tests.support.engine import LONGEST, ByHand, distinct, forests, item
+from tests.support.plain import Plain
+from tests.support.servers import serving
 
 
 @pytest.fixture(scope="module")

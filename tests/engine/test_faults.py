@@ -3,12 +3,9 @@
 import json
 import signal
 import socket
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
-import numpy as np
 import psutil
 import pytest
 import torch
@@ -16,34 +13,13 @@ from pytest import approx
 from safetensors.torch import load_file, save_file
 
 from rewardserve.api import admission
-from rewardserve.backends.packed import PackedBackend
 from rewardserve.model.rendering.renderer import Renderer
-from tests import tiny
-from tests.plain import Plain
-from tests.servers import eventually, metric, serve_command, serving
+from tests.support import tiny
+from tests.support.engine import before_each_pass, model_held
+from tests.support.plain import Plain
+from tests.support.servers import eventually, metric, serve_command, serving
 
 JSON = {"Content-Type": "application/json"}
-
-
-def before_each_pass(monkeypatch, action):
-    """`action` gets the pass's ids."""
-    start = PackedBackend.start
-
-    def watched(self, runs, wide=False):
-        action(np.concatenate([run.ids for run in runs]))
-        return start(self, runs, wide)
-
-    monkeypatch.setattr(PackedBackend, "start", watched)
-
-
-@contextmanager
-def model_held(monkeypatch):
-    go = threading.Event()
-    before_each_pass(monkeypatch, lambda _: not go.wait(60))
-    try:
-        yield
-    finally:
-        go.set()
 
 
 @pytest.mark.parametrize(("architecture", "overlaps"), [("llama", False), ("llama", True), ("gpt_neox", False)])

@@ -1,39 +1,21 @@
 """Nothing is guessed at load, and a fast path that is wrong is not used."""
 
-import json
 import shutil
 
 import pytest
 import torch
 from pytest import approx
-from safetensors.torch import load_file, save_file
 
 from rewardserve.backends import backbone
 from rewardserve.backends.cpu import onednn
 from rewardserve.errors import SetupError
 from rewardserve.model.device import choose_device, choose_dtype
-from rewardserve.processes.serve import load_here
-from tests import tiny
-from tests.plain import Plain
-from tests.servers import configure, serving
+from tests.support import tiny
+from tests.support.plain import Plain
+from tests.support.servers import serving
+from tests.support.spoiling import change_config, change_weights, refusal
 
 SCALE = "model.layers.0.mlp.up_proj.weight_scale"
-
-
-def refusal(path, **reward):
-    with pytest.raises(SetupError) as caught:
-        load_here(configure({"only": {"path": str(path), **reward}}))
-    return str(caught.value)
-
-
-def change_weights(folder, change):
-    weights = load_file(folder / "model.safetensors")
-    change(weights)
-    save_file(weights, folder / "model.safetensors")
-
-
-def change_config(folder, **values):
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | values))
 
 
 def test_what_cannot_be_read_is_asked_for(folders, tmp_path):

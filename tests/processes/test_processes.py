@@ -19,9 +19,9 @@ from pytest import approx
 
 from rewardserve.config import ServerOptions
 from rewardserve.processes import serve
-from tests import tiny
-from tests.plain import Plain
-from tests.servers import Client, eventually, metric, running, serve_command, serving
+from tests.support import tiny
+from tests.support.plain import Plain
+from tests.support.servers import Client, eventually, metric, running, serve_command, serving
 
 BODY = {"prompt": "?", "completion": "a"}
 OWN = """

@@ -8,7 +8,7 @@ from rewardserve import failure_log
 from rewardserve.client import ServerError
 from rewardserve.client.trl import RewardFunction
 from rewardserve.errors import SetupError
-from tests.servers import eventually, serving
+from tests.support.servers import eventually, serving
 
 OWN = """
 import json

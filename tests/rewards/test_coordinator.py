@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from rewardserve.rewards.coordinator import Coordinator
 from rewardserve.rewards.loading import read_settings
-from tests.servers import configure
+from tests.support.servers import configure
 
 
 class Engines:

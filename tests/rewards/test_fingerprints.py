@@ -11,10 +11,10 @@ from pytest import approx
 from rewardserve.client import ServerError
 from rewardserve.config import load_config
 from rewardserve.processes.private import private_server
-from tests import tiny
-from tests.model.test_loading import change_weights
-from tests.plain import Plain
-from tests.servers import serving
+from tests.support import tiny
+from tests.support.plain import Plain
+from tests.support.servers import serving
+from tests.support.spoiling import change_weights
 
 RULE = """
 import os

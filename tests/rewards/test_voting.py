@@ -10,8 +10,8 @@ from pytest import approx
 from rewardserve.client import Client
 from rewardserve.rewards.rules.math import finding, unreferenced
 from rewardserve.rewards.rules.math.notation import tidy
-from tests.rewards import math_cases
-from tests.servers import serving
+from tests.rewards.rules import math_cases
+from tests.support.servers import serving
 
 
 @pytest.fixture(scope="module")

@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 
 from rewardserve.errors import SetupError
 from rewardtrain.calibration import _fit_temperature
-from tests.plain import Plain
-from tests.servers import serving
-from tests.training.test_training import write
+from tests.support.files import write_rows
+from tests.support.plain import Plain
+from tests.support.servers import serving
 
 ROWS = [{"prompt": f"q{n % 5}", "completion": f"{n} four" + " dog" * (n % 7)} for n in range(20)]
 
@@ -23,7 +23,7 @@ ROWS = [{"prompt": f"q{n % 5}", "completion": f"{n} four" + " dog" * (n % 7)} fo
 @pytest.fixture
 def calibrate(run, tmp_path):
     def calibrate(folder, rows, *more):
-        data = write(tmp_path / "rows.jsonl", rows)
+        data = write_rows(tmp_path / "rows.jsonl", rows)
         return json.loads(run("calibrate", "--model", folder, "--data", data, "--device", "cpu", "--json", *more))
 
     return calibrate

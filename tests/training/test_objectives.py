@@ -1,6 +1,5 @@
 """The losses by hand, and that how a run is carried out does not change what it learns."""
 
-import json
 import math
 import os
 import subprocess
@@ -20,36 +19,16 @@ from rewardserve.processes.serve import load_here
 from rewardtrain import losses
 from rewardtrain.loop import RewardTrainer
 from rewardtrain.objective import Objective
-from tests import tiny
-from tests.plain import Plain
-from tests.servers import configure, serving
-from tests.training.test_training import ROWS, train, write
-
-UNEVEN = {
-    "bt": [
-        {"prompt": "Q" * n, "completions": ["a", "b c", "d" * n][: 2 + n % 2], "scores": [2, 1, 0][: 2 + n % 2]}
-        for n in range(1, 11)
-    ],
-    "orm": [{"prompt": f"Q{n}", "completion": "~" * n, "label": n % 3 == 0} for n in range(1, 11)],
-    "prm": [{"prompt": f"Q{n}", "completions": ["a"] * n, "labels": [0.25, *[True] * (n - 1)]} for n in range(1, 11)],
-}
-
-
-def softplus(x):
-    return math.log(1 + math.exp(x))
+from tests.support import tiny
+from tests.support.files import write_rows
+from tests.support.plain import Plain
+from tests.support.servers import configure, serving
+from tests.support.training import RATED, ROWS, UNEVEN, history, softplus, train, weights
 
 
 def pairs(*sides, margin=0.0):
     better, worse = torch.tensor(sides).T
     return losses.Pairs(better, worse, torch.full([len(sides)], 1 / len(sides)), torch.full([len(sides)], margin))
-
-
-def weights(path):
-    return load_file(Path(path) / "model.safetensors")
-
-
-def history(path):
-    return json.loads((Path(path) / "log.json").read_text())
 
 
 def test_ranking_losses_by_hand():
@@ -149,7 +128,7 @@ def test_two_processes_learn_what_one_does(tmp_path, folders, sharded):
     options = {"epochs": 2, "batch_size": 5, "lr": 1e-3, "validation": 0.3, "save_steps": 2}
     one = train(tmp_path, "prm", folders["base"], UNEVEN["prm"], **options)
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
-    command += ["--master-port", str(free_port()), "-m", "tests.training.as_on_gpus"]
+    command += ["--master-port", str(free_port()), "-m", "tests.support.as_on_gpus"]
     command += [
         "prm",
         "--cpu",
@@ -176,7 +155,7 @@ def test_lora_is_saved_merged_and_served_as_it_was_trained(tmp_path, folders):
         folders["base"],
         plotted=True,
         lora_rank=4,
-        validation_data=str(write(tmp_path / "v.jsonl", held_out)),
+        validation_data=str(write_rows(tmp_path / "v.jsonl", held_out)),
     )
     with serving(path) as server:
         scores = server.scores(prompt="Other?", completions=["It is four", "It is five"])
@@ -250,13 +229,6 @@ def test_length_control_leaves_what_length_explains_unlearnt(tmp_path, folders):
         for name, for_length in (("off", math.log(3)), ("on", 0)):
             a, b, four, five = server.scores(model=name, prompt="?", completions=[long, short, "four", "five"])
             assert a - b == approx(for_length, abs=0.1) and four > five + 2
-
-
-RATED = [
-    {"prompt": "?", "response": "four", "Helpfulness": 4, "verbosity": 1},
-    {"prompt": "!", "response": "dog", "Helpfulness": 2, "verbosity": None},
-    {"prompt": "?", "response": "five", "Helpfulness": 1, "verbosity": 3},
-]
 
 
 @pytest.mark.parametrize("frozen", [False, True], ids=["whole", "frozen"])

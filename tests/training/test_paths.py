@@ -17,13 +17,13 @@ from rewardserve.errors import SetupError
 from rewardtrain import memory, paths
 from rewardtrain.loop import RewardTrainer
 from rewardtrain.objective import Objective
-from tests import tiny
-from tests.flash import stand_in
-from tests.plain import Plain
-from tests.servers import serving
-from tests.training.as_on_gpus import cramped, run_out_of_memory
-from tests.training.test_objectives import RATED, UNEVEN, history, weights
-from tests.training.test_training import ROWS, train, write
+from tests.support import tiny
+from tests.support.as_on_gpus import cramped, run_out_of_memory
+from tests.support.files import write_rows
+from tests.support.flash import stand_in
+from tests.support.plain import Plain
+from tests.support.servers import serving
+from tests.support.training import RATED, ROWS, UNEVEN, history, train, weights
 
 ONE_STEP = {"epochs": 1, "batch_size": 10}
 
@@ -217,7 +217,9 @@ def test_lora_holds_its_base_in_bfloat16_and_loses_nothing_by_it(tmp_path, monke
         return forward(backbone, items)
 
     monkeypatch.setattr(Backbone, "forward", watch)
-    held_out = write(tmp_path / "v.jsonl", [{"prompt": "Other?", "chosen": "It is four", "rejected": "It is five"}])
+    held_out = write_rows(
+        tmp_path / "v.jsonl", [{"prompt": "Other?", "chosen": "It is four", "rejected": "It is five"}]
+    )
     path = train(tmp_path, "bt", base, lora_rank=2, bf16=True, epochs=2, lr=1e-4, validation_data=str(held_out))
     assert {(("lora_" in name), dtype) for name, dtype in held.items()} == {
         (True, torch.float32),

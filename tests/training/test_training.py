@@ -6,9 +6,7 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
-from contextlib import nullcontext
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -24,39 +22,16 @@ from rewardserve.model.formats.stock import make_spec
 from rewardserve.model.rendered import Rendered
 from rewardserve.model.rendering.renderer import Renderer
 from rewardserve.processes.serve import load_here
-from rewardtrain import card, run
 from rewardtrain.data import read_rows
 from rewardtrain.examples import ExampleMaker
+from rewardtrain.matmul import use_onednn
 from rewardtrain.objective import Objective
-from rewardtrain.products import use_onednn
 from rewardtrain.settings import Settings
-from tests import tiny
-from tests.plain import Plain
-from tests.servers import configure, serving
-
-ROWS = {
-    "bt": [{"prompt": f"Question {n}?", "chosen": "It is four", "rejected": "It is five"} for n in range(16)],
-    "orm": [{"prompt": f"Q{n}", "completion": ["five", "four"][n % 2], "label": n % 2 == 1} for n in range(16)],
-    "prm": [
-        {"prompt": f"Q{n}", "completions": ["four", "dog", "five"][:: (-1) ** n], "labels": [1, 0, -1][:: (-1) ** n]}
-        for n in range(16)
-    ],
-}
-
-
-def write(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
-
-
-def train(folder, kind, base, rows=None, plotted=False, **settings):
-    """Drawing the curves would take most of so small a run's time."""
-    data = write(folder / f"{kind}.jsonl", ROWS[kind] if rows is None else rows)
-    usual = {"model": str(base), "data": str(data), "output": folder / kind, "epochs": 10, "lr": 1e-2, "cpu": True}
-    usual["validation"] = 0
-    with nullcontext() if plotted else mock.patch.object(card, "_plot"):
-        run.train(kind, Settings(**usual | settings))
-    return str((usual | settings)["output"])
+from tests.support import tiny
+from tests.support.files import write_rows
+from tests.support.plain import Plain
+from tests.support.servers import configure, serving
+from tests.support.training import ROWS, train
 
 
 def check_learnt(server):
@@ -161,7 +136,7 @@ def test_packed_gradients_equal_plain_ones_and_the_prompt_runs_once(tmp_path, ar
 
 def test_each_judged_step_gets_exactly_one_label(tmp_path, folders):
     steps = ["a dot.", "a space ", "a newline\n", "中"]
-    data = write(tmp_path / "rows", [{"prompt": "?", "completions": steps, "labels": [True, None, False, 0]}])
+    data = write_rows(tmp_path / "rows", [{"prompt": "?", "completions": steps, "labels": [True, None, False, 0]}])
     base = Folder(folders["base"])
     spec = make_spec(base, "prm", step_marker="<extra_0>", classes=("wrong", "neutral", "correct"))
     settings = Settings(model="", data=str(data), output="")
@@ -225,7 +200,7 @@ def test_the_command_takes_a_recipe_and_flags(tmp_path, folders):
     (tmp_path / "recipe.toml").write_text(f"model = '{folders['base']}'\nstep_marker = '!'\nfreeze_backbone = true")
     rows = [{"prompt": "?", "completions": ["a", "b"], "labels": [True, False]}]
     command = [sys.executable, "-m", "rewardtrain", "prm", "--recipe", "recipe.toml", "--step-marker", r"\n\n"]
-    command += ["--data", write(tmp_path / "rows.jsonl", rows), "--output", "out", "--validation", "0"]
+    command += ["--data", write_rows(tmp_path / "rows.jsonl", rows), "--output", "out", "--validation", "0"]
     subprocess.run(command, cwd=tmp_path, check=True)
     written = json.loads((tmp_path / "out/rewardserve.json").read_text())
     assert (written["format_version"], written["step_marker"], written["classes"]) == (1, "\n\n", ["wrong", "correct"])

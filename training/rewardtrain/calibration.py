@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rewardserve.client import Client
-from rewardserve.commands.items import ItemReader
+from rewardserve.data.item_reader import ItemReader
 from rewardserve.errors import SetupError
 from rewardserve.model.calibration import CALIBRATION_FILE, Calibration
 from rewardserve.wire import ModelInfo

@@ -10,10 +10,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from rewardserve.commands.connect import add_reward_flags, connect
-from rewardserve.commands.flags import Once, add_flags, renamed_columns, settings_from
-from rewardserve.commands.process import command
 from rewardserve.config import EngineOptions, FileOptions, ModelOptions, ScoreOptions, read_toml, validated
+from rewardserve.console.connect import add_reward_flags, connect
+from rewardserve.console.flags import Once, add_flags, renamed_columns, settings_from
+from rewardserve.console.process import command
 from rewardserve.errors import SetupError
 from rewardtrain.settings import ONLY_FOR, AuditSettings, CalibrationSettings, EvalSettings, Settings, TrainedKind
 

@@ -15,19 +15,19 @@ from rewardtrain.models import Trainee
 from rewardtrain.objective import MEANS
 from rewardtrain.passes import Passes
 from rewardtrain.plan import steps_of
+from rewardtrain.run_folder import RunFolder
 from rewardtrain.settings import Settings
-from rewardtrain.workplace import Workplace
 
 _LOGS, _VALIDATIONS, _VALIDATED_AT_ONCE = 50, 5, 64
 # The other processes wait while the first renders the rows.
 _PATIENCE = 4 * 3600
 
 
-def training_arguments(settings: Settings, workplace: Workplace) -> TrainingArguments:
+def training_arguments(settings: Settings, run_folder: RunFolder) -> TrainingArguments:
     """Under torchrun or accelerate, this also joins the other processes."""
     on_cpu = settings.cpu or not torch.cuda.is_available()
     arguments = TrainingArguments(
-        output_dir=str(workplace.folder),
+        output_dir=str(run_folder.folder),
         use_cpu=on_cpu,
         learning_rate=settings.lr or (1e-3 if settings.freeze_backbone else 1e-4 if settings.lora_rank else 1e-5),
         weight_decay=settings.weight_decay,
@@ -53,16 +53,16 @@ class RewardTrainer(Trainer):
     """Trainer's own sampler would pad the last batch with repeats, and weigh passes alike. This one follows a plan."""
 
     def __init__(
-        self, trainee: Trainee, course: Course, arguments: TrainingArguments, settings: Settings, workplace: Workplace
+        self, trainee: Trainee, course: Course, arguments: TrainingArguments, settings: Settings, run_folder: RunFolder
     ) -> None:
         self._steps = steps_of(course.trained, settings.batch_size, settings.epochs, settings.seed)
         held_out = steps_of(len(course.sizes) - course.trained, _VALIDATED_AT_ONCE * arguments.world_size, 1, 0)
         self._held_out = [course.trained + step for step in held_out]
         arguments.max_steps, arguments.warmup_steps = len(self._steps), int(settings.warmup * len(self._steps))
         arguments.logging_steps = math.ceil(len(self._steps) / _LOGS)
-        self._epochs, self._workplace = settings.epochs, workplace
+        self._epochs, self._workplace = settings.epochs, run_folder
         self._tally = torch.zeros(len(MEANS), 2, device=arguments.device)
-        schedule = _Schedule(workplace, math.ceil(len(self._steps) / _VALIDATIONS) if held_out else None)
+        schedule = _Schedule(run_folder, math.ceil(len(self._steps) / _VALIDATIONS) if held_out else None)
         super().__init__(trainee.objective, arguments, callbacks=[schedule])
         if settings.fsdp and not self.is_fsdp_enabled:
             raise SetupError("--fsdp needs GPUs")
@@ -107,8 +107,8 @@ class RewardTrainer(Trainer):
 
 
 class _Schedule(TrainerCallback):
-    def __init__(self, workplace: Workplace, validation_steps: int | None) -> None:
-        self._workplace, self._validation_steps = workplace, validation_steps
+    def __init__(self, run_folder: RunFolder, validation_steps: int | None) -> None:
+        self._workplace, self._validation_steps = run_folder, validation_steps
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         last = state.global_step == state.max_steps

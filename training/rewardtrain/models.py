@@ -25,10 +25,10 @@ from rewardtrain.course import Course
 from rewardtrain.frozen import StoredFeatures
 from rewardtrain.layers import Layers
 from rewardtrain.lora import add_lora
+from rewardtrain.matmul import use_onednn
 from rewardtrain.memory import size_passes
 from rewardtrain.objective import LanguageHead, Objective
 from rewardtrain.paths import choose_path
-from rewardtrain.products import use_onednn
 from rewardtrain.settings import Settings
 from rewardtrain.start import Start
 

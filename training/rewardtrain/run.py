@@ -17,10 +17,10 @@ from rewardtrain.course import Course, make_course
 from rewardtrain.examples import ExampleMaker
 from rewardtrain.loop import RewardTrainer, training_arguments
 from rewardtrain.models import Trainee, frozen_head, whole_model
+from rewardtrain.run_folder import DATA, RunFolder
 from rewardtrain.settings import MECHANICAL, ONLY_FOR, RANKING, Settings, TrainedKind
 from rewardtrain.split import read_split
 from rewardtrain.start import Start, find_start
-from rewardtrain.workplace import DATA, Workplace
 
 log = logging.getLogger(__name__)
 
@@ -28,27 +28,27 @@ log = logging.getLogger(__name__)
 def train(kind: TrainedKind, settings: Settings) -> RewardTrainer:
     """Under torchrun, keep the trainer until the process ends: freeing gloo's group can deadlock with its threads."""
     _check(kind, settings)
-    workplace = Workplace(settings.output)
-    arguments = training_arguments(settings, workplace)
+    run_folder = RunFolder(settings.output)
+    arguments = training_arguments(settings, run_folder)
     is_main = arguments.process_index == 0
     if settings.bf16 is None:
         settings = settings.model_copy(update={"bf16": choose_dtype("auto", arguments.device) == torch.bfloat16})
-    with workplace.held() if is_main else nullcontext():
+    with run_folder.held() if is_main else nullcontext():
         if is_main:
-            start, course = _prepare(kind, settings, workplace, arguments.world_size)
+            start, course = _prepare(kind, settings, run_folder, arguments.world_size)
             broadcast_object_list([course])
         else:
             [course] = broadcast_object_list([None])
             start = find_start(kind, settings, course.three_valued)
         try:
-            trainee, trainer = _fit(start, course, settings, arguments, workplace)
+            trainee, trainer = _fit(start, course, settings, arguments, run_folder)
         except torch.OutOfMemoryError:
             raise SetupError(
                 "the device ran out of memory; lower --pass-tokens, or use --gradient-checkpointing, and the same "
                 "command goes on. A model whose weights are too large needs --lora-rank or --fsdp"
             ) from None
         if is_main:
-            with workplace.publishing() as folder:
+            with run_folder.publishing() as folder:
                 trainee.save(folder)
                 write_card(folder, start, settings, course.accounts, trainer.state.log_history)
             log.info("saved; serve it with: rewardserve serve %s", settings.output)
@@ -68,20 +68,20 @@ def _check(kind: TrainedKind, settings: Settings) -> None:
         raise SetupError("--ties and --length-control are for --loss pairs")
 
 
-def _prepare(kind: TrainedKind, settings: Settings, workplace: Workplace, processes: int) -> tuple[Start, Course]:
+def _prepare(kind: TrainedKind, settings: Settings, run_folder: RunFolder, processes: int) -> tuple[Start, Course]:
     """One process does this for all."""
-    with workplace.writing():
-        split = read_split(settings, workplace.rows_file, workplace.is_of_first_release())
+    with run_folder.writing():
+        split = read_split(settings, run_folder.rows_file, run_folder.is_of_first_release())
     three_valued = settings.classes == 3 or split.has_neutral
     start = find_start(kind, settings, three_valued)
     longest = min(settings.max_length or start.folder.max_length, start.folder.max_length)
     maker = ExampleMaker(Renderer(start.folder.tokenizer, start.spec, longest), settings, three_valued)
-    with workplace.writing():
-        course = make_course(split, maker, workplace.examples_file)
-        workplace.rows_file.unlink()
+    with run_folder.writing():
+        course = make_course(split, maker, run_folder.examples_file)
+        run_folder.rows_file.unlink()
         identity = {"kind": kind, "number of processes": processes, DATA: course.digest}
         identity |= settings.model_dump(mode="json", exclude=MECHANICAL)
-        workplace.claim(identity, split.is_read_anew)
+        run_folder.claim(identity, split.is_read_anew)
     log.info("training on %s", course.accounts["Trained on"])
     log.info("validating on %s", course.accounts["Validated on"])
     if settings.length_control:
@@ -90,23 +90,23 @@ def _prepare(kind: TrainedKind, settings: Settings, workplace: Workplace, proces
 
 
 def _fit(
-    start: Start, course: Course, settings: Settings, arguments: TrainingArguments, workplace: Workplace
+    start: Start, course: Course, settings: Settings, arguments: TrainingArguments, run_folder: RunFolder
 ) -> tuple[Trainee, RewardTrainer]:
     allocator.keep_freed_memory()
     set_seed(settings.seed)
     if settings.freeze_backbone:
-        with workplace.writing():
+        with run_folder.writing():
             trainee = frozen_head(start, settings, course, arguments)
     else:
         trainee = whole_model(start, settings, course, arguments)
-    trainer = RewardTrainer(trainee, course, arguments, settings, workplace)
+    trainer = RewardTrainer(trainee, course, arguments, settings, run_folder)
     if arguments.process_index == 0:
         weights = list(trainee.objective.parameters())
         # A state has the weights as they are held, and AdamW's two moments. The checkpoint is float32.
         state = sum(weight.nbytes * (1 + 2 * weight.requires_grad) for weight in weights)
         states = (arguments.max_steps - 1) // settings.save_steps
-        workplace.check_room(4 * sum(map(torch.numel, weights)), state, states)
-    trainer.train(str(last) if (last := workplace.last_state()) else None)
+        run_folder.check_room(4 * sum(map(torch.numel, weights)), state, states)
+    trainer.train(str(last) if (last := run_folder.last_state()) else None)
     trainee.gather()
     trainer.accelerator.end_training()
     return trainee, trainer

@@ -7,8 +7,8 @@ from fastapi import Response
 
 from rewardserve.config import RewardDefaults
 from rewardserve.errors import ItemError, RewardserveError
-from rewardserve.rewards.protocol import Reward, Score
-from rewardserve.rewards.scoring import Scored
+from rewardserve.rewards.protocol import ItemScore, Reward
+from rewardserve.rewards.scoring import ScoringResult
 from rewardserve.wire import Detail, Error, ErrorReply, RenderedItem, ScoreReply, Usage
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def model_info(reward: Reward, default: str | None) -> dict[str, Any]:
     return identity | {"fingerprint": reward.fingerprint} | own | {"defaults": defaults}
 
 
-def score_reply(scored: Scored) -> ScoreReply:
+def score_reply(scored: ScoringResult) -> ScoreReply:
     reward, results = scored.reward, scored.results
     usage = Usage(input_tokens=results.input_tokens, computed_tokens=results.computed_tokens)
     reply = ScoreReply(
@@ -65,7 +65,7 @@ def rendered_item(item: "Rendered | ItemError", index: int) -> RenderedItem | Er
     return shown
 
 
-def _detail(result: Score | ItemError, index: int) -> Any:
+def _detail(result: ItemScore | ItemError, index: int) -> Any:
     if isinstance(result, ItemError):
         return Detail(truncated=False, error=error_of(result.at(index)))
     return {"truncated": result.truncated, **result.detail} | ({"flag": result.flag} if result.flag else {})

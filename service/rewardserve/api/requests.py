@@ -1,61 +1,20 @@
 """What the routes take."""
 
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
-from pydantic import AfterValidator, ConfigDict, Field, StrictBool, model_validator
+from pydantic import ConfigDict, Field, StrictBool, model_validator
 
-from rewardserve.config import ScoreOptions, Strict
-from rewardserve.data.messages import Tools, check_nesting
+from rewardserve.config import ScoreOptions
+from rewardserve.data.item import MAX_ITEMS, Completions, Context, Item
 from rewardserve.data.sample import Completion, Prompt, Sample
 from rewardserve.errors import TooLarge
 from rewardserve.wire import Weighing
 
-MAX_ITEMS = 65_536
 MAX_VOTERS = 4096
-
-Json = Annotated[Any, AfterValidator(check_nesting)]
-Completions = Annotated[list[Completion], Field(max_length=MAX_ITEMS, fail_fast=True)]
 
 
 def _examples(*examples: dict[str, Any]) -> ConfigDict:
     return ConfigDict(json_schema_extra={"examples": list(examples)})
-
-
-class Context(Strict):
-    """What may stand beside a prompt."""
-
-    reference: Json = None
-    """The right answer, or tests. Models do not read it."""
-    metadata: Json = None
-    """Anything else about the prompt, for a route or a function. Models do not read it."""
-    tools: Tools = None
-    """The schemas of the tools that the policy had."""
-    chat_template_kwargs: dict[str, Any] | None = None
-    """Variables for the chat template."""
-
-    def samples_of(self, prompt: Prompt, completions: list[Completion]) -> list[Sample]:
-        beside = self.tools, self.chat_template_kwargs, self.reference, self.metadata
-        return [Sample(prompt, completion, *beside) for completion in completions]
-
-
-class Item(Context):
-    prompt: Prompt | None = None
-    """A string is one user turn."""
-    completion: Completion | None = None
-    completions: Completions | None = None
-
-    @model_validator(mode="after")
-    def _check_shape(self) -> Self:
-        self._check()
-        return self
-
-    def _check(self) -> None:
-        if self.prompt is None or (self.completion is None) == (self.completions is None):
-            raise ValueError("give a prompt, and either completion or completions")
-
-    def samples(self) -> list[Sample]:
-        assert self.prompt is not None
-        return self.samples_of(self.prompt, self.completions or [] if self.completion is None else [self.completion])
 
 
 class Request(ScoreOptions):

@@ -63,7 +63,7 @@ class Service:
 
     async def score(
         self, http: Request, reward: Reward, samples: Sequence[Sample], asked: ScoreOptions
-    ) -> scoring.Scored:
+    ) -> scoring.ScoringResult:
         http.state.fingerprint = reward.fingerprint
         scored = await while_connected(http, scoring.score(reward, samples, asked))
         self.metrics.scored(reward.name, samples, scored.results)
@@ -78,7 +78,7 @@ class Service:
 
     async def numbers(
         self, http: Request, reward: Reward, samples: Sequence[Sample]
-    ) -> tuple[scoring.Scored, list[float]]:
+    ) -> tuple[scoring.ScoringResult, list[float]]:
         """For a protocol that has no null: a bad item gets the reward's failure score, or fails the request."""
         on_error = None if scoring.has_failure_score(reward) else "fail"
         asked = ScoreOptions.model_validate({"on_error": on_error, "details": False, "normalize": "none"})

@@ -15,7 +15,7 @@ from rewardserve.backends.budgets import Budgets
 from rewardserve.backends.check import CHECK_SLOTS, ParityCheck
 from rewardserve.backends.cpu import int8, onednn
 from rewardserve.backends.cpu.kernels import CpuForward
-from rewardserve.backends.cpu.products import PrepackedLinear, swap_products
+from rewardserve.backends.cpu.matmul import PrepackedLinear, swap_products
 from rewardserve.backends.cuda import graphs, varlen
 from rewardserve.backends.encoders import bert
 from rewardserve.backends.encoders.backend import UnpaddedBackend

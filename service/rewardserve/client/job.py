@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import orjson
@@ -63,7 +63,7 @@ def _split(items: Sequence[Item], places: list[range], most: int) -> Iterator[li
     """A prompt's items stay together, wherever they stand: advantages and pairwise judges need them all."""
     groups = defaultdict(list)
     for n, item in enumerate(items):
-        groups[_prompt_key(item.get("prompt"))].append(n)
+        groups[_text_beside_replies(item.get("prompt"))].append(n)
     part: list[int] = []
     count = size = 0
     for group in groups.values():
@@ -76,13 +76,20 @@ def _split(items: Sequence[Item], places: list[range], most: int) -> Iterator[li
         yield sorted(part)
 
 
-def _prompt_key(prompt: Any) -> str:
-    """The same for every spelling of one prompt: its text."""
+def _text_beside_replies(prompt: Any) -> str:
+    """Coarser than the server's `prompt_key`, which alone says what one prompt is, so it never divides a group.
+
+    An assistant's turns are left out, since its reasoning and calls have several spellings.
+    """
+    if isinstance(prompt, str):
+        return prompt
     if isinstance(prompt, Mapping):
-        return _prompt_key(prompt.get("content") or prompt.get("text") or "")
-    return (
-        prompt if isinstance(prompt, str) else "".join(map(_prompt_key, prompt)) if hasattr(prompt, "__len__") else ""
-    )
+        if prompt.get("role") == "assistant":
+            return ""
+        return _text_beside_replies(prompt.get("content")) + _text_beside_replies(prompt.get("text"))
+    if isinstance(prompt, Iterable):
+        return "".join(map(_text_beside_replies, prompt))
+    return ""
 
 
 def _renumbered(error: Error, indices: list[int]) -> Error:

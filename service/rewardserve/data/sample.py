@@ -137,7 +137,7 @@ def common_start[T](one: Sequence[T], other: Sequence[T]) -> int:
 
 
 def prompt_key(sample: Sample) -> str:
-    """Equal for samples of one prompt, however that is spelt."""
+    """What "the same prompt" means everywhere: the same turns and tools, however they are spelt."""
     return repr(([(turn["role"], spelt_out(turn)) for turn in as_turns(sample.prompt, "user")], sample.tools))
 
 

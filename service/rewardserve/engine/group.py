@@ -12,8 +12,8 @@ from rewardserve.backends.budgets import Footprint, Memory, plan_budgets
 from rewardserve.backends.weights import Weights
 from rewardserve.config import EngineOptions
 from rewardserve.engine.engine import Engine
+from rewardserve.engine.int8_check import ErrorMeter
 from rewardserve.engine.protocol import LoadedModel, ModelSource, Parcel
-from rewardserve.engine.quantization import ErrorMeter
 from rewardserve.engine.startup import start_engine
 from rewardserve.errors import SetupError
 from rewardserve.model.checkpoint import Checkpoint

@@ -9,8 +9,8 @@ from rewardserve.backends.packed import PackedBackend
 from rewardserve.backends.weights import Weights
 from rewardserve.engine import allocator
 from rewardserve.engine.engine import Engine
-from rewardserve.engine.packed import PackedRunner
-from rewardserve.engine.padded import PaddedRunner
+from rewardserve.engine.packed_runner import PackedRunner
+from rewardserve.engine.padded_runner import PaddedRunner
 from rewardserve.model.heads import Heads
 
 

@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from rewardserve.errors import SetupError
-from rewardserve.model.quantized import ExpandingLoader, Rounded, find_quantization
+from rewardserve.model.dequantize import ExpandingLoader, Rounded, find_quantization
 
 # No code, so nothing that is downloaded can run.
 _DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja", "README.md"]

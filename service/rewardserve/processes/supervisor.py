@@ -31,7 +31,7 @@ from rewardserve.processes.front import Common
 from rewardserve.rewards.coordinator import Coordinator
 from rewardserve.rewards.lineup import Lineup
 from rewardserve.rewards.loading import read_settings
-from rewardserve.rewards.protocol import Scores
+from rewardserve.rewards.protocol import ScoreBatch
 from rewardserve.rewards.voting import Answer
 from rewardserve.wire import ScaleMove
 
@@ -91,7 +91,7 @@ class Supervisor:
                 child.kill()
                 child.join(10)  # So that the device's memory is free when the command ends.
 
-    def score(self, number: int, samples: Sequence[Sample], options: ScoreOptions) -> Awaitable[Scores]:
+    def score(self, number: int, samples: Sequence[Sample], options: ScoreOptions) -> Awaitable[ScoreBatch]:
         """Called by a front."""
         return self._coordinator.score(number, samples, options)
 

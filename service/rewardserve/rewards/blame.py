@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from rewardserve.data.sample import Sample, prompt_key
 from rewardserve.errors import BadReference, FunctionFailed, ItemError, UnknownRoute
-from rewardserve.rewards.protocol import Scores
+from rewardserve.rewards.protocol import ScoreBatch
 
 # Two, so that a pairwise judge has something to compare.
 _HARMLESS = ("0", "1")
@@ -17,7 +17,7 @@ _NEVER_THE_COMPLETIONS = (BadReference, UnknownRoute, ItemError)
 
 
 async def other_faults(
-    samples: Sequence[Sample], results: Scores, score: Callable[[Sequence[Sample]], Awaitable[Scores]]
+    samples: Sequence[Sample], results: ScoreBatch, score: Callable[[Sequence[Sample]], Awaitable[ScoreBatch]]
 ) -> dict[int, ItemError]:
     """The bad items that fail with a harmless completion too, each with its true cause."""
     errors = {index: item for index, item in enumerate(results.items) if isinstance(item, ItemError)}

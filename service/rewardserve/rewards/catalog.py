@@ -13,13 +13,13 @@ from rewardserve.engine.protocol import Engines, EngineStatus, LoadedModel
 from rewardserve.errors import InvalidRequest, UnknownModel, about_reward
 from rewardserve.rewards.lineup import Lineup
 from rewardserve.rewards.loading import parts_first
-from rewardserve.rewards.protocol import Reward, RewardSettings, Scores
+from rewardserve.rewards.protocol import Reward, RewardSettings, ScoreBatch
 
 if TYPE_CHECKING:
     from rewardserve.rewards.models.reward import ModelReward
 
 
-ScoreShared = Callable[[int, Sequence[Sample], ScoreOptions], Awaitable[Scores]]
+ScoreShared = Callable[[int, Sequence[Sample], ScoreOptions], Awaitable[ScoreBatch]]
 
 
 @dataclass
@@ -36,7 +36,7 @@ class _SharedReward:
     def describe(self) -> dict[str, Any]:
         return {}
 
-    async def score(self, samples: Sequence[Sample], options: ScoreOptions) -> Scores:
+    async def score(self, samples: Sequence[Sample], options: ScoreOptions) -> ScoreBatch:
         return await self.run(self.number, samples, options)
 
 

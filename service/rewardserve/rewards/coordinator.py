@@ -15,7 +15,7 @@ from rewardserve.errors import Overloaded, SetupError, about_reward
 from rewardserve.rewards.fingerprints import fingerprint
 from rewardserve.rewards.lineup import Lineup, Shared
 from rewardserve.rewards.loading import read_again
-from rewardserve.rewards.protocol import Reward, RewardSettings, Scores
+from rewardserve.rewards.protocol import Reward, RewardSettings, ScoreBatch
 from rewardserve.rewards.scale import Probed, checked_move
 from rewardserve.rewards.voting import AnswerReader
 from rewardserve.wire import ScaleMove
@@ -57,7 +57,7 @@ class Coordinator:
             fields |= {key: model.facts[key] for key in _LOGGED_FACTS if key in model.facts}
             log.info("serving %s", name, extra={"fields": fields})
 
-    async def score(self, number: int, samples: Sequence[Sample], options: ScoreOptions) -> Scores:
+    async def score(self, number: int, samples: Sequence[Sample], options: ScoreOptions) -> ScoreBatch:
         return await self._running[number].score(samples, options)
 
     async def healthy(self) -> bool:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:  # A server of rules needs no transformers.
 
 
 @dataclass(frozen=True, slots=True)
-class Score:
+class ItemScore:
     value: float
     truncated: bool = False
     detail: dict[str, Any] = field(default_factory=dict)
@@ -28,7 +28,7 @@ class Score:
     clipped: bool = False
 
 
-def outcome_of(item: Score | ItemError) -> str:
+def outcome_of(item: ItemScore | ItemError) -> str:
     if isinstance(item, ItemError):
         return item.type
     return item.flag or ("truncated" if item.truncated else "scored")
@@ -38,12 +38,12 @@ class PartScores(NamedTuple):
     name: str
     rows: list[int]
     """Which of the request's items it scored."""
-    scores: "Scores"
+    scores: "ScoreBatch"
 
 
 @dataclass(frozen=True, slots=True)
-class Scores:
-    items: list[Score | ItemError]
+class ScoreBatch:
+    items: list[ItemScore | ItemError]
     input_tokens: int = 0
     computed_tokens: int = 0
     seconds: Mapping[str, float] = field(default_factory=dict)
@@ -65,7 +65,7 @@ class Reward(Protocol):
     def describe(self) -> dict[str, Any]:
         """What its entry in `/models` has beyond the above."""
 
-    async def score(self, samples: Sequence[Sample], options: ScoreOptions) -> Scores: ...
+    async def score(self, samples: Sequence[Sample], options: ScoreOptions) -> ScoreBatch: ...
 
 
 class Router(Protocol):

@@ -10,17 +10,17 @@ from rewardserve.config import ScoreOptions
 from rewardserve.data.sample import Sample, prompt_groups
 from rewardserve.errors import EmptyCompletion, ItemError, NonFiniteScore
 from rewardserve.rewards.blame import other_faults
-from rewardserve.rewards.protocol import Reward, RewardSettings, Router, Score, Scores
+from rewardserve.rewards.protocol import ItemScore, Reward, RewardSettings, Router, ScoreBatch
 
 _OPTIONS = tuple(ScoreOptions.model_fields)
 
 
 @dataclass(frozen=True, slots=True)
-class Scored:
+class ScoringResult:
     reward: Reward
     options: ScoreOptions
     """With the reward's defaults filled in."""
-    results: Scores
+    results: ScoreBatch
     scores: list[float | None]
     advantages: list[float | None] | None
 
@@ -48,10 +48,10 @@ def _is_opened(sample: Sample, options: ScoreOptions) -> bool | None:
     return options.think_opened and all(variables.get(name) is not False for name in ("enable_thinking", "thinking"))
 
 
-async def score(reward: Reward, samples: Sequence[Sample], asked: ScoreOptions) -> Scored:
+async def score(reward: Reward, samples: Sequence[Sample], asked: ScoreOptions) -> ScoringResult:
     options = with_defaults(reward, asked)
 
-    async def run(some: Sequence[Sample]) -> Scores:
+    async def run(some: Sequence[Sample]) -> ScoreBatch:
         read = as_read(some, options)
         return finished(reward, await reward.score(read, options), read, options)
 
@@ -68,15 +68,15 @@ async def score(reward: Reward, samples: Sequence[Sample], asked: ScoreOptions) 
         else:
             raise (_explained(faults[index]) if index in faults else result).at(index)
     if options.normalize in (None, "none"):
-        return Scored(reward, options, results, scores, None)
+        return ScoringResult(reward, options, results, scores, None)
     relative = list(scores)
     for group in prompt_groups(samples) if options.normalize == "group" else [list(range(len(samples)))]:
         for index, advantage in zip(group, advantages([scores[index] for index in group]), strict=True):
             relative[index] = advantage
-    return Scored(reward, options, results, scores, relative)
+    return ScoringResult(reward, options, results, scores, relative)
 
 
-def finished(reward: Reward, results: Scores, samples: Sequence[Sample], options: ScoreOptions) -> Scores:
+def finished(reward: Reward, results: ScoreBatch, samples: Sequence[Sample], options: ScoreOptions) -> ScoreBatch:
     """A reward's own results, on its configured scale."""
     items = [
         EmptyCompletion("the completion is empty")
@@ -87,7 +87,7 @@ def finished(reward: Reward, results: Scores, samples: Sequence[Sample], options
     return replace(results, items=items)
 
 
-def _scaled(item: Score | ItemError, settings: RewardSettings) -> Score | ItemError:
+def _scaled(item: ItemScore | ItemError, settings: RewardSettings) -> ItemScore | ItemError:
     if isinstance(item, ItemError):
         return item
     if not math.isfinite(value := (item.value - settings.mean) / settings.std):
@@ -110,7 +110,7 @@ def _failure_score(reward: Reward, sample: Sample) -> float | None:
     part = cast(Router, reward).part_for(sample)
     if part is None or (theirs := _failure_score(part, sample)) is None:
         return None
-    return scaled.value if isinstance(scaled := _scaled(Score(theirs), reward.settings), Score) else None
+    return scaled.value if isinstance(scaled := _scaled(ItemScore(theirs), reward.settings), ItemScore) else None
 
 
 def _explained(error: ItemError) -> ItemError:

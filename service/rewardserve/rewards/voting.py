@@ -8,13 +8,13 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from rewardserve.concurrency import map_concurrently
 from rewardserve.data.sample import Sample
 from rewardserve.errors import InvalidRequest
-from rewardserve.rewards.derived import each
-from rewardserve.rewards.protocol import Score
+from rewardserve.rewards.protocol import ItemScore
 from rewardserve.rewards.rules.math import QUESTIONS_END
 from rewardserve.rewards.rules.pool import CutOff, Workers, WorkerSettings
-from rewardserve.rewards.scoring import Scored, as_read
+from rewardserve.rewards.scoring import ScoringResult, as_read
 from rewardserve.wire import Vote, Weighing
 
 _MOST_RIVALS = 128
@@ -45,7 +45,7 @@ class AnswerReader:
             return None
 
         spellings = defaultdict(list)
-        for index, spelling in enumerate(await each(replies, read, self._settings.workers)):
+        for index, spelling in enumerate(await map_concurrently(replies, read, self._settings.workers)):
             if isinstance(spelling, str):
                 spellings[spelling].append(index)
         answers: list[Answer] = []
@@ -96,12 +96,12 @@ def standing(indices: Sequence[int], weights: Mapping[int, float], scores: Mappi
 
 async def hold_vote(
     samples: Sequence[Sample],
-    scored: Scored,
+    scored: ScoringResult,
     asked: Weighing | bool,
     equal_answers: Callable[[str, list[str]], Awaitable[list[Answer]]],
 ) -> tuple[Weighing, list[Vote]]:
     """The winner comes first. A bad item has no voice, whatever its failure score."""
-    scores = {index: item.value for index, item in enumerate(scored.results.items) if isinstance(item, Score)}
+    scores = {index: item.value for index, item in enumerate(scored.results.items) if isinstance(item, ItemScore)}
     weighing = weighing_for(scored.reward.kind, list(scores.values())) if isinstance(asked, bool) else asked
     read = as_read(samples, scored.options)
     replies = [sample.parts.answer if index in scores else "" for index, sample in enumerate(read)]

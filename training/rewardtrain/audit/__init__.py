@@ -7,7 +7,7 @@ from statistics import fmean, stdev, variance
 from typing import Any, NamedTuple
 
 from rewardserve.client import Client
-from rewardserve.commands.items import ItemReader
+from rewardserve.data.item_reader import ItemReader
 from rewardserve.errors import SetupError
 from rewardserve.wire import rewards_under
 from rewardtrain.audit.exploits import EDITS, REPLACEMENTS

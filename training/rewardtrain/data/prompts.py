@@ -4,8 +4,8 @@ import random
 from dataclasses import dataclass, field
 from typing import Any
 
-from rewardserve.api.requests import Item
-from rewardserve.commands.items import ItemReader
+from rewardserve.data.item import Item
+from rewardserve.data.item_reader import ItemReader
 from rewardserve.data.sample import Sample, task_key
 from rewardtrain.data import Problem, checked, read_records
 from rewardtrain.data.rows import place_of

@@ -9,7 +9,7 @@ from tqdm import tqdm
 from rewardserve.client import Client
 from rewardserve.config import ScoreOptions
 from rewardserve.errors import SetupError
-from rewardserve.wire import ModelInfo, is_unscaled, rewards_under
+from rewardserve.wire import ModelInfo, gives_probabilities, rewards_under
 from rewardtrain.data.rows import Row
 from rewardtrain.evaluation import benchmarks, measures, paired, selection
 from rewardtrain.evaluation.measures import Report, ScoredRow
@@ -22,7 +22,7 @@ _ROWS_AT_ONCE = 256
 class Result(NamedTuple):
     report: Report
     scored: list[ScoredRow]
-    gives_chances: bool
+    gives_probabilities: bool
 
 
 def evaluate(rows: list[Row], client: Client, options: dict[str, Any], settings: EvalSettings) -> Result:
@@ -39,8 +39,7 @@ def evaluate(rows: list[Row], client: Client, options: dict[str, Any], settings:
     for each in scored:
         subsets[each.row.subset].append(each)
     by_subset = {name: pairs for name, group in subsets.items() if name and (pairs := measures.pair_accuracy(group))}
-    gives_chances = probe.kind in measures.CHANCES and is_unscaled(rewards[0])
-    outcomes = measures.outcome_verdicts(scored) if gives_chances else []
+    outcomes = measures.outcome_verdicts(scored) if gives_probabilities(rewards[0]) else []
     steps = measures.step_verdicts(scored, any(row.has_neutral for row in rows))
     sections = {
         "pairs": measures.pair_accuracy(scored),
@@ -64,7 +63,7 @@ def evaluate(rows: list[Row], client: Client, options: dict[str, Any], settings:
         head |= {"pairs_rated_equal": ties, "rows_in_no_pair": sum(map(_unpaired, rows))}
     unscored = {"unscored_completions": len(errors)} | ({"first_error": errors[0]} if errors else {})
     shown = {name: section for name, section in sections.items() if section}
-    return Result(head | unscored | shown, scored, gives_chances)
+    return Result(head | unscored | shown, scored, gives_probabilities(rewards[0]))
 
 
 def compare(results: list[Result]) -> list[Report]:
@@ -72,7 +71,7 @@ def compare(results: list[Result]) -> list[Report]:
     first, *others = results
     reports = [first.report]
     for other in others:
-        lead = paired.lead(other.scored, first.scored, first.gives_chances and other.gives_chances)
+        lead = paired.lead(other.scored, first.scored, first.gives_probabilities and other.gives_probabilities)
         reports.append(other.report | ({"against_the_first": lead} if lead else {}))
     return reports
 

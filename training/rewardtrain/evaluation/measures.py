@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rewardserve.model.arrays import sigmoid
-from rewardserve.wire import CHECKING_KINDS, PROBABILITY_KINDS, Step
+from rewardserve.wire import Step
 from rewardtrain.data.rows import Row, step_target
 from rewardtrain.evaluation.intervals import interval
 
 Report = dict[str, Any]
 
-CHANCES = (*PROBABILITY_KINDS, *CHECKING_KINDS)
-"""The kinds whose scores are chances of being right."""
 _BINS = 10
 
 

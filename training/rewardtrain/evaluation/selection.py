@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from itertools import combinations, groupby
 from statistics import fmean
 
+from rewardserve.concurrency import map_concurrently
 from rewardserve.config import ScoreOptions
-from rewardserve.data.sample import Sample
-from rewardserve.rewards.derived import each
+from rewardserve.data.sample import Sample, prompt_key
 from rewardserve.rewards.scoring import as_read
 from rewardserve.rewards.voting import AnswerReader, standing, weighing_for, weights_of
 from rewardserve.wire import Weighing
@@ -65,7 +65,7 @@ def _groups(scored: Sequence[ScoredRow]) -> list[_Group]:
         values: Sequence[float | None] = row.label or (row.ratings if row.pairs is None else None) or []
         for sample, score, value in zip(row.samples(), scores, values, strict=False):
             if value is not None:
-                group = groups[repr(row.prompt)]
+                group = groups[prompt_key(sample)]
                 group.samples.append(sample)
                 group.scores.append(-math.inf if score is None else score)
                 group.values.append(float(value))
@@ -91,7 +91,7 @@ async def _find_answers(groups: list[_Group], reading: ScoreOptions) -> None:
         answers = await reader.equal_answers(group.samples[0].question, replies)
         group.answers = {index: number for number, answer in enumerate(answers) for index in answer.indices}
 
-    await each(groups, find, _PROMPTS_AT_ONCE)
+    await map_concurrently(groups, find, _PROMPTS_AT_ONCE)
 
 
 def _expected_vote(group: _Group, n: int, weighing: Weighing) -> float:

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from rewardserve.api.requests import Item
 from rewardserve.client import Client
 from rewardserve.config import validated
 from rewardserve.data.columns import CONTEXT, in_context, prompt_of
-from rewardserve.data.sample import as_turns
+from rewardserve.data.item import Item
+from rewardserve.data.sample import prompt_key
 from rewardserve.data.tables import Renamed, check_renamed, keyed, read_table
 from rewardserve.errors import SetupError
 from rewardserve.model.arrays import sigmoid
@@ -85,7 +85,8 @@ def _answers(file: Path, renamed: Renamed) -> dict[str, tuple[int, Item]]:
         except ValueError as error:
             raise SetupError(f"{file} line {line}: {error}") from None
         item = validated(Item, {name: values.get(name) for name in _FIELDS}, f"{file} line {line}")
-        if (prompt := repr(as_turns(item.prompt or "", "user"))) in answers:
+        prompt = prompt_key(item.samples()[0])
+        if prompt in answers:
             raise SetupError(f"{file} line {line}: its prompt is also on line {answers[prompt][0]}")
         answers[prompt] = line, item
     if not answers:

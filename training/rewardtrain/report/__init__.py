@@ -12,7 +12,7 @@ from typing import Any
 import jinja2
 from pydantic import ValidationError
 
-from rewardserve.api.requests import Item
+from rewardserve.data.item import Item
 from rewardserve.errors import SetupError
 from rewardtrain.report import analysis
 from rewardtrain.report.analysis import Numbers

@@ -5,6 +5,7 @@ from array import array
 from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
+from rewardserve.data.item import Item
+from rewardserve.data.sample import prompt_key
 from rewardserve.errors import SetupError
 
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
@@ -46,13 +49,12 @@ class _Collector:
     def add(self, row: dict[str, Any], file: int, offset: int) -> None:
         """All of the row or, if it raises, none."""
         parts = [(name, float(score)) for name, score in (row.get("parts") or {}).items()]
-        prompt = row["prompt"]
         numbers = [
             datetime.fromisoformat(row["time"]).timestamp(),
             math.nan if row["score"] is None else row["score"],
             math.nan if row["length"] is None else row["length"],
             row["outcome"] in ("scored", "no_answer"),
-            math.nan if prompt is None else hash(prompt if isinstance(prompt, str) else orjson.dumps(prompt)),
+            _prompt_number(row),
             hash(row["fingerprint"]),
             file,
             offset,
@@ -71,6 +73,18 @@ class _Collector:
             column[rows.astype(int)] = scores
             parts[name] = column[order]
         return Rollouts(**{name: table[order, place] for place, name in enumerate(_COLUMNS)}, parts=parts)
+
+
+def _prompt_number(row: dict[str, Any]) -> float:
+    if row["prompt"] is None:
+        return math.nan
+    return _hash_of_prompt(orjson.dumps({"prompt": row["prompt"], "tools": row.get("tools"), "completion": ""}))
+
+
+@lru_cache(maxsize=1024)  # The rollouts of one prompt lie close together.
+def _hash_of_prompt(item: bytes) -> int:
+    [sample] = Item.model_validate_json(item).samples()
+    return hash(prompt_key(sample))
 
 
 class Record:

@@ -4,15 +4,16 @@ from typing import NamedTuple
 
 from rewardserve.model.arrays import sigmoid
 from rewardserve.rewards.protocol import Reward
-from rewardserve.wire import CHECKING_KINDS, PROBABILITY_KINDS
+from rewardserve.wire import PROBABILITY_KINDS
 
-_PROBABILITIES = (*PROBABILITY_KINDS, *CHECKING_KINDS, "pairwise", "format")
+# A pairwise judge gives a share of wins.
+_FROM_0_TO_1 = (*PROBABILITY_KINDS, "pairwise")
 
 
 def from_0_to_1(reward: Reward, scores: list[float]) -> list[float]:
     """Cohere's and TEI's range. A reward whose own scores lie in it gets no sigmoid."""
     settings = reward.settings
-    if reward.kind in _PROBABILITIES and (settings.mean, settings.std) == (0, 1):
+    if reward.kind in _FROM_0_TO_1 and (settings.mean, settings.std) == (0, 1):
         return [min(max(score, 0), 1) for score in scores]  # A failure score may lie outside.
     return [float(sigmoid(score)) for score in scores]
 

@@ -12,7 +12,7 @@ from rewardserve.api.compat._shared import Bounded
 from rewardserve.api.service import Service
 from rewardserve.data.sample import Sample
 from rewardserve.rewards.protocol import Reward
-from rewardserve.rewards.scoring import Scored
+from rewardserve.rewards.scoring import ScoringResult
 from rewardserve.wire import best_first
 
 
@@ -26,7 +26,7 @@ class PairOptions(Options):
 
     async def score_pairs(
         self, service: Service, http: Request, reward: Reward, queries: list[str], documents: list[str]
-    ) -> tuple[Scored, list[float]]:
+    ) -> tuple[ScoringResult, list[float]]:
         pairs = zip(queries, documents, strict=True)
         samples = [Sample(*pair, chat_template_kwargs=self.chat_template_kwargs) for pair in pairs]
         return await service.numbers(http, reward, samples)

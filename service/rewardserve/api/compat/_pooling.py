@@ -20,7 +20,7 @@ from rewardserve.api.service import Service
 from rewardserve.data.messages import Tools
 from rewardserve.data.sample import Messages, Sample, Steps, completion_start
 from rewardserve.rewards.protocol import Reward
-from rewardserve.rewards.scoring import Scored
+from rewardserve.rewards.scoring import ScoringResult
 from rewardserve.wire import Error
 
 SGLANG_EXTRAS = dict.fromkeys(
@@ -112,12 +112,12 @@ class Classified(TypedDict):
     num_classes: int
 
 
-def token_usage(scored: Scored) -> TokenUsage:
+def token_usage(scored: ScoringResult) -> TokenUsage:
     tokens = scored.results.input_tokens
     return TokenUsage(prompt_tokens=tokens, total_tokens=tokens)
 
 
-def listing(scored: Scored, prefix: str, data: list[dict[str, Any]]) -> Response:
+def listing(scored: ScoringResult, prefix: str, data: list[dict[str, Any]]) -> Response:
     head = {"id": f"{prefix}-{uuid.uuid4().hex}", "object": "list", "created": int(time.time())}
     indexed = [{"index": index, **datum} for index, datum in enumerate(data)]
     return respond({**head, "model": scored.reward.name, "data": indexed, "usage": token_usage(scored)})

@@ -8,11 +8,11 @@ from fastapi import FastAPI
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, StrictInt, Tag, model_validator
 
 from rewardserve.api.errors import ErrorShape, documented
-from rewardserve.api.requests import MAX_ITEMS
 from rewardserve.api.routing import Claims
 from rewardserve.api.service import Service
 from rewardserve.config import Kind
 from rewardserve.data.channels import may_hold_reasoning
+from rewardserve.data.item import MAX_ITEMS
 from rewardserve.data.sample import Sample, Verbatim
 from rewardserve.errors import InvalidRequest, ItemError
 from rewardserve.rewards.protocol import Reward

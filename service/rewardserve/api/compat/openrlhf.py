@@ -9,8 +9,8 @@ from pydantic import model_validator
 from rewardserve.api.compat._shared import Bounded, Foreign, located, rendered_samples
 from rewardserve.api.errors import documented
 from rewardserve.api.replies import respond
-from rewardserve.api.requests import Json
 from rewardserve.api.service import Service
+from rewardserve.data.item import Json
 from rewardserve.data.sample import Sample
 
 

@@ -7,8 +7,8 @@ from fastapi import FastAPI, Request, Response
 from rewardserve.api.compat._shared import Foreign
 from rewardserve.api.errors import documented
 from rewardserve.api.replies import respond
-from rewardserve.api.requests import Json
 from rewardserve.api.service import Service
+from rewardserve.data.item import Json
 from rewardserve.data.sample import Prompt
 
 

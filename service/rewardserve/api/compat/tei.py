@@ -10,8 +10,8 @@ from rewardserve.api.compat._activation import from_0_to_1, label_names, labelle
 from rewardserve.api.compat._shared import Bounded, Foreign, Routes, has_any, rendered_samples
 from rewardserve.api.errors import ErrorShape
 from rewardserve.api.replies import respond
-from rewardserve.api.requests import MAX_ITEMS
 from rewardserve.api.service import Service
+from rewardserve.data.item import MAX_ITEMS
 from rewardserve.data.sample import Sample
 from rewardserve.errors import InvalidRequest, TooLong
 from rewardserve.rewards.protocol import Reward

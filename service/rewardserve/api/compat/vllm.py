@@ -19,8 +19,8 @@ from rewardserve.data.messages import Text, either
 from rewardserve.data.sample import Sample
 from rewardserve.errors import InvalidRequest, ItemError
 from rewardserve.model.arrays import sigmoid, softmax
-from rewardserve.rewards.protocol import Reward, Score
-from rewardserve.rewards.scoring import Scored
+from rewardserve.rewards.protocol import ItemScore, Reward
+from rewardserve.rewards.scoring import ScoringResult
 
 # vLLM runs these bts' heads at every token, and its clients take the last row.
 _READ_AT_EVERY_TOKEN = ("qwen-math-rm", "worldpm", "internlm2", "polar")
@@ -106,18 +106,20 @@ def _tasks(reward: Reward) -> list[str]:
     return ["classify"]
 
 
-async def _vectors(service: Service, http: Request, reward: Reward, body: Pooling) -> tuple[Scored, list[Any]]:
+async def _vectors(service: Service, http: Request, reward: Reward, body: Pooling) -> tuple[ScoringResult, list[Any]]:
     scored, scores = await service.numbers(http, reward, body.samples(service, reward))
     return scored, [row.values for row in labelled(reward, scores, vllm_squashes(reward, body.use_activation))]
 
 
-async def _score_rows(service: Service, http: Request, reward: Reward, body: Pooling) -> tuple[Scored, list[Any]]:
+async def _score_rows(
+    service: Service, http: Request, reward: Reward, body: Pooling
+) -> tuple[ScoringResult, list[Any]]:
     """A bt's last row is its score, so the rows are on its scale, and a failure score is one row."""
     scored, scores = await service.numbers(http, reward, _at_every_token(body.samples(service, reward)))
     settings, squash = reward.settings, vllm_squashes(reward, body.use_activation)
     lowest, highest = settings.clip or (-np.inf, np.inf)
 
-    def rows(item: Score | ItemError, score: float) -> Any:
+    def rows(item: ItemScore | ItemError, score: float) -> Any:
         if isinstance(item, ItemError):
             return np.array([[score]])
         return np.clip((np.asarray(item.outputs, np.float64) - settings.mean) / settings.std, lowest, highest)
@@ -126,11 +128,11 @@ async def _score_rows(service: Service, http: Request, reward: Reward, body: Poo
     return scored, list(map(sigmoid, data)) if squash else data
 
 
-async def _head_rows(service: Service, http: Request, reward: Reward, body: Pooling) -> tuple[Scored, list[Any]]:
+async def _head_rows(service: Service, http: Request, reward: Reward, body: Pooling) -> tuple[ScoringResult, list[Any]]:
     asked = ScoreOptions(on_error="fail", details=False, normalize="none", truncate="error")
     scored = await service.score(http, reward, _at_every_token(body.samples(service, reward)), asked)
     squash = softmax if reward.kind == "prm" else sigmoid
-    rows = [np.ascontiguousarray(item.outputs) for item in scored.results.items if isinstance(item, Score)]
+    rows = [np.ascontiguousarray(item.outputs) for item in scored.results.items if isinstance(item, ItemScore)]
     return scored, rows if body.use_activation is False else list(map(squash, rows))
 
 

@@ -23,7 +23,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from rewardserve.api.monitoring.score_metrics import ScoreMetrics, with_raw_series_derived
 from rewardserve.data.sample import Sample
 from rewardserve.engine.protocol import EngineStatus
-from rewardserve.rewards.protocol import Reward, Score, Scores, outcome_of
+from rewardserve.rewards.protocol import ItemScore, Reward, ScoreBatch, outcome_of
 
 _SECONDS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
 _TOKENS = tuple(4**power for power in range(9))
@@ -97,7 +97,7 @@ class Metrics:
         self._requests(route, status).inc()
         self._seconds(route).observe(seconds)
 
-    def scored(self, model: str, samples: Sequence[Sample], results: Scores) -> None:
+    def scored(self, model: str, samples: Sequence[Sample], results: ScoreBatch) -> None:
         """Tokens are counted under the model that ran them, and not again under a combination."""
         for part in results.parts:
             self.scored(part.name, [samples[row] for row in part.rows], part.scores)
@@ -112,7 +112,7 @@ class Metrics:
         for route, item in zip(results.routes, results.items, strict=False):
             if route is not None:
                 self._route_items(model, route, outcome_of(item)).inc()
-                if isinstance(item, Score):
+                if isinstance(item, ItemScore):
                     self._scores.add_scores(model, route, [item.value])
 
     def recorded(self, outcome: str, rollouts: int) -> None:

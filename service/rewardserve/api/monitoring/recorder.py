@@ -18,8 +18,8 @@ from rewardserve.config import ServerOptions
 from rewardserve.data.messages import Message
 from rewardserve.data.sample import Sample, Steps
 from rewardserve.errors import SetupError
-from rewardserve.rewards.protocol import Score, outcome_of
-from rewardserve.rewards.scoring import Scored
+from rewardserve.rewards.protocol import ItemScore, outcome_of
+from rewardserve.rewards.scoring import ScoringResult
 
 log = logging.getLogger(__name__)
 
@@ -52,14 +52,14 @@ class Recorder:
         self._thread = threading.Thread(target=self._keep_writing, name="recorder", daemon=True)
         self._thread.start()
 
-    def add(self, samples: Sequence[Sample], scored: Scored) -> None:
+    def add(self, samples: Sequence[Sample], scored: ScoringResult) -> None:
         asyncio.get_running_loop().call_soon(self._enqueue, samples, scored)
 
     def close(self) -> None:
         self._closing.set()
         self._thread.join(_CLOSE_SECONDS)
 
-    def _enqueue(self, samples: Sequence[Sample], scored: Scored) -> None:
+    def _enqueue(self, samples: Sequence[Sample], scored: ScoringResult) -> None:
         most = self._bytes_out + _MOST_WAITING_BYTES
         for done, row in enumerate(_rows(samples, scored)):
             if self._bytes_in > most:
@@ -144,14 +144,14 @@ class _Files:
                 path.unlink(missing_ok=True)
 
 
-def _rows(samples: Sequence[Sample], scored: Scored) -> Iterator[dict[str, Any]]:
+def _rows(samples: Sequence[Sample], scored: ScoringResult) -> Iterator[dict[str, Any]]:
     """Every row has every column, so that a reader which infers them from the first rows finds them all."""
     time, name, fingerprint = datetime.now(UTC), scored.reward.name, scored.reward.fingerprint
     previous = prompt = None
     for sample, item, score in zip(samples, scored.results.items, scored.scores, strict=True):
         if sample.prompt is not previous:  # The completions of one prompt share its object.
             previous, prompt = sample.prompt, orjson.Fragment(_dumped(sample.prompt))
-        detail = item.detail if isinstance(item, Score) else {}
+        detail = item.detail if isinstance(item, ItemScore) else {}
         yield {
             "time": time,
             "model": name,

@@ -10,9 +10,9 @@ from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 
 from rewardserve.api.monitoring.buckets import Buckets, cumulative
 from rewardserve.api.monitoring.correlation import RunningSums, Sums
-from rewardserve.data.sample import Sample
+from rewardserve.data.sample import Sample, prompt_key
 from rewardserve.errors import ItemError
-from rewardserve.rewards.protocol import Score
+from rewardserve.rewards.protocol import ItemScore
 
 _CHARACTERS = tuple(2**power for power in range(4, 19))
 _PUBLISH_SECONDS = 0.5
@@ -32,8 +32,8 @@ class ScoreMetrics:
         self._running: defaultdict[tuple[str, str], RunningSums] = defaultdict(RunningSums)
         self._publishing: asyncio.TimerHandle | None = None
 
-    def add(self, model: str, samples: Sequence[Sample], items: Sequence[Score | ItemError]) -> None:
-        scored = [(sample, item) for sample, item in zip(samples, items, strict=True) if isinstance(item, Score)]
+    def add(self, model: str, samples: Sequence[Sample], items: Sequence[ItemScore | ItemError]) -> None:
+        scored = [(sample, item) for sample, item in zip(samples, items, strict=True) if isinstance(item, ItemScore)]
         self.add_scores(model, "", [item.value for _, item in scored])
         self._clipped(model).inc(sum(item.clipped for _, item in scored))
         by_prompt, previous, prompt = defaultdict(list), None, None
@@ -72,11 +72,10 @@ def with_raw_series_derived(families: Iterable[Metric]) -> list[Metric]:
 
 
 def _prompt_hash(sample: Sample) -> int | None:
+    """None for a text that the caller has rendered, whose prompt is not known."""
     if sample.verbatim:
         return None
-    if isinstance(sample.prompt, str):
-        return hash((sample.prompt,))
-    return hash(tuple(message.text for message in sample.prompt))
+    return hash(prompt_key(sample))
 
 
 def _table(family: Metric | None, first: str, second: str, third: str = "") -> dict[tuple[str, str], dict[str, float]]:

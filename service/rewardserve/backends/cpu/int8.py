@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from rewardserve.backends.backbone import Backbone
 from rewardserve.backends.cpu import onednn
-from rewardserve.backends.cpu.products import product_places, swap_products, weight_and_bias
+from rewardserve.backends.cpu.matmul import product_places, swap_products, weight_and_bias
 from rewardserve.backends.packed import Forward
 from rewardserve.backends.tree import fold
 from rewardserve.errors import SetupError

@@ -11,12 +11,12 @@ from typing import Any
 from tqdm import tqdm
 
 from rewardserve.client import Client
-from rewardserve.commands.items import COLUMNS, ItemReader
 from rewardserve.commands.score.export import Export
 from rewardserve.commands.score.output import Output, Stamp
 from rewardserve.commands.score.rows import Scorer
 from rewardserve.commands.score.schedule import by_prompt, in_order
 from rewardserve.config import ExportOptions
+from rewardserve.data.item_reader import COLUMNS, ItemReader
 from rewardserve.data.shapes import FURTHER_COLUMNS
 from rewardserve.data.tables import Renamed, check_renamed, read_table
 from rewardserve.errors import SetupError

@@ -11,14 +11,14 @@ from operator import attrgetter, itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
-from rewardserve.api.requests import Item
-from rewardserve.commands.items import Row
 from rewardserve.config import ExportOptions, Kind, ScoreOptions
+from rewardserve.data.item import Item
+from rewardserve.data.item_reader import Row
 from rewardserve.data.messages import Turn
 from rewardserve.data.sample import Sample, as_turns, task_key
 from rewardserve.errors import SetupError
 from rewardserve.rewards.scoring import as_read
-from rewardserve.wire import CHECKING_KINDS, PROBABILITY_KINDS, ModelInfo, is_unscaled
+from rewardserve.wire import PASS_FAIL_KINDS, ModelInfo, gives_probabilities
 
 log = logging.getLogger(__name__)
 
@@ -120,10 +120,8 @@ def least_score(wanted: ExportOptions, rewards: list[ModelInfo]) -> float:
     if wanted.min_score is not None:
         return wanted.min_score
     top = rewards[0]
-    if is_unscaled(top) and top["kind"] in (*CHECKING_KINDS, "format"):
-        return 1
-    if is_unscaled(top) and top["kind"] in PROBABILITY_KINDS:
-        return 0.5
+    if gives_probabilities(top):
+        return 1 if top["kind"] in PASS_FAIL_KINDS else 0.5
     if wanted.keep == "best" and all(reward["kind"] in _RELATIVE_KINDS for reward in rewards):
         return -math.inf
     raise SetupError(f"give --min-score, to say from which score of {top['name']} on a completion is acceptable")

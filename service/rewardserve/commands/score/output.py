@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
 
-from rewardserve.commands.items import Row
+from rewardserve.data.item_reader import Row
 from rewardserve.data.tables import Record, Renamed
 from rewardserve.errors import SetupError
 

@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Any
 
 from rewardserve.client import Client, Result, ServerError
-from rewardserve.commands.items import ItemReader, Row
+from rewardserve.data.item_reader import ItemReader, Row
 from rewardserve.wire import best_first
 
 Group = list[Row | str]

@@ -9,9 +9,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from itertools import islice
 
-from rewardserve.api.requests import MAX_ITEMS, Item
-from rewardserve.commands.items import Row
 from rewardserve.commands.score.rows import Group, Scorer, completions_in
+from rewardserve.data.item import MAX_ITEMS, Item
+from rewardserve.data.item_reader import Row
 from rewardserve.data.sample import prompt_key
 from rewardserve.data.tables import Record
 from rewardserve.errors import SetupError

@@ -19,7 +19,7 @@ def read_checkpoint(path: str, stated: ModelOptions, backbone: str | None = None
     if (folder.path / native.SPEC_FILE).exists():
         return native.read(folder, stated, backbone)
     if (folder.path / adapter.CONFIG_FILE).exists():
-        folder = adapter.Adapted(folder, backbone)
+        folder = adapter.with_its_base(folder, backbone)
     facts = stock.facts_of(stated)
     own_head = stated.head or stated.head_tokens
     if found := None if own_head and not stated.family else find_family(folder, stated.family):

@@ -1,4 +1,4 @@
-"""A PEFT LoRA adapter with its head, seen as the stock model that it merges into."""
+"""A PEFT LoRA adapter, seen as the stock model that it merges into."""
 
 from functools import cached_property
 from pathlib import Path
@@ -18,21 +18,20 @@ _LAST_LAYERS = ("score", "classifier", "classifier.out_proj")
 
 
 class Adapted(Folder):
-    def __init__(self, adapter: Folder, base: str | None) -> None:
+    def __init__(self, adapter: Folder, base: Folder) -> None:
         self.source, self.revision, self.path, self._adapter = adapter.source, adapter.revision, adapter.path, adapter
-        options = adapter.read_json(CONFIG_FILE)
-        if options.get("peft_type") != "LORA" or options.get("task_type") not in _CLASSES:
-            raise SetupError(f"{self.source} must be a LoRA adapter of task type SEQ_CLS, TOKEN_CLS or CAUSAL_LM")
-        self._task = options["task_type"]
+        options = _options_of(adapter)
+        self._base, self._task = base, options["task_type"]
         self._tensors = read_tensors(self.path / _WEIGHTS_FILE)
-        heads = [self._tensors[key] for name in _LAST_LAYERS if (key := f"{_PREFIX}{name}.weight") in self._tensors]
-        if not (self.value_head_files if self._task == "CAUSAL_LM" else heads):
-            raise SetupError(f"{self.source} holds no head; train a classifier with its head in modules_to_save")
-        self._labels = len(heads[0]) if heads else 1
-        try:
-            self._base = Folder(base) if base else Folder(options["base_model_name_or_path"], options.get("revision"))
-        except (SetupError, KeyError, TypeError) as error:
-            raise SetupError(f"the base of {self.source} is missing; set this reward's `backbone`: {error}") from None
+        names = [f"{_PREFIX}{layer}.weight" for layer in _LAST_LAYERS]
+        self._heads = [self._tensors[name] for name in names if name in self._tensors]
+        self._labels = len(self._heads[0]) if self._heads else 1
+
+    @property
+    def has_head(self) -> bool:
+        if self._task == "CAUSAL_LM":
+            return bool(self.value_head_files)
+        return bool(self._heads)
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -86,3 +85,23 @@ class Adapted(Folder):
                 raise SetupError(f"{self.source} is a language model's adapter; merge it into its base to train on")
             merged, missing = merged.base_model, [name for name in missing if not name.startswith("lm_head.")]
         return merged, report | {"missing_keys": missing, "mismatched_keys": []}
+
+
+def with_its_base(adapter: Folder, moved_to: str | None) -> Adapted:
+    """An adapter that brings its own head. `moved_to` is where its base is, if not where the adapter says."""
+    options = _options_of(adapter)
+    try:
+        base = Folder(moved_to) if moved_to else Folder(options["base_model_name_or_path"], options.get("revision"))
+    except (SetupError, KeyError, TypeError) as error:
+        raise SetupError(f"the base of {adapter.source} is missing; set this reward's `backbone`: {error}") from None
+    adapted = Adapted(adapter, base)
+    if not adapted.has_head:
+        raise SetupError(f"{adapter.source} holds no head; train a classifier with its head in modules_to_save")
+    return adapted
+
+
+def _options_of(adapter: Folder) -> dict[str, Any]:
+    options = adapter.read_json(CONFIG_FILE)
+    if options.get("peft_type") != "LORA" or options.get("task_type") not in _CLASSES:
+        raise SetupError(f"{adapter.source} must be a LoRA adapter of task type SEQ_CLS, TOKEN_CLS or CAUSAL_LM")
+    return options

@@ -11,6 +11,7 @@ from rewardserve.config import Recipe, Strict, validated
 from rewardserve.errors import SetupError
 from rewardserve.model.checkpoint import Checkpoint
 from rewardserve.model.files import Folder, read_tensors
+from rewardserve.model.formats.adapter import Adapted
 from rewardserve.model.heads import linear
 from rewardserve.model.spec import Spec
 
@@ -28,6 +29,8 @@ class FrozenBackbone(Strict):
 class Manifest(Spec):
     format_version: Literal[1]
     backbone: FrozenBackbone | None = None
+    adapter: str | None = None
+    """The folder of a LoRA adapter that lies between the backbone and the head, relative to this one."""
 
 
 def read(folder: Folder, stated: Recipe, moved_to: str | None) -> Checkpoint:
@@ -47,6 +50,11 @@ def read(folder: Folder, stated: Recipe, moved_to: str | None) -> Checkpoint:
         raise SetupError(f"the backbone of {folder.source} is missing; {advice}: {error}") from None
     if backbone.fingerprint != frozen.fingerprint:
         raise SetupError(f"{backbone.source} has other weights than {folder.source} was trained on; {advice}")
+    if manifest.adapter:
+        adapter = (folder.path / manifest.adapter).resolve()
+        if not adapter.is_dir():
+            raise SetupError(f"{folder.source} needs the adapter in {adapter}; copy the two together")
+        backbone = Adapted(Folder(str(adapter)), backbone)
     file = folder.path / HEAD_FILE
     return Checkpoint(
         manifest, backbone, lambda _: _read_head(file), file, family="rewardtrain", held_out=_held_out(folder)
@@ -66,16 +74,13 @@ def _read_head(file: Path) -> nn.Module:
     return linear(**weights)
 
 
-def write_spec(path: Path, spec: Spec, backbone: FrozenBackbone | None = None) -> None:
-    manifest = Manifest(format_version=1, backbone=backbone, **spec.model_dump())
+def write_spec(path: Path, spec: Spec, backbone: FrozenBackbone | None = None, adapter: str | None = None) -> None:
+    manifest = Manifest(format_version=1, backbone=backbone, adapter=adapter, **spec.model_dump())
     (path / SPEC_FILE).write_text(manifest.model_dump_json(indent=2, exclude_defaults=True) + "\n", "utf-8")
 
 
-def write_head(path: Path, spec: Spec, head: nn.Module, backbone: Folder) -> None:
+def write_head(path: Path, spec: Spec, head: nn.Module, backbone: Folder, adapter: str | None = None) -> None:
     source = backbone.source if backbone.revision else str(backbone.path)
     save_file(head.state_dict(), path / HEAD_FILE)
-    write_spec(
-        path,
-        spec,
-        FrozenBackbone(source=source, revision=backbone.revision, fingerprint=backbone.fingerprint),
-    )
+    frozen = FrozenBackbone(source=source, revision=backbone.revision, fingerprint=backbone.fingerprint)
+    write_spec(path, spec, frozen, adapter)

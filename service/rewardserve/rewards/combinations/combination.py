@@ -8,15 +8,15 @@ from rewardserve.concurrency import together
 from rewardserve.config import ScoreOptions
 from rewardserve.data.sample import Sample
 from rewardserve.errors import ItemError
-from rewardserve.rewards.derived import Derived
-from rewardserve.rewards.protocol import PartScores, Reward, RewardSettings, Score, Scores
+from rewardserve.rewards.base import BaseReward
+from rewardserve.rewards.protocol import ItemScore, PartScores, Reward, RewardSettings, ScoreBatch
 from rewardserve.rewards.scoring import as_read, finished, with_defaults
 
-Results = Mapping[str, Mapping[int, Score | ItemError]]
+Results = Mapping[str, Mapping[int, ItemScore | ItemError]]
 """By part, and then by row of the request."""
 
 
-class Combination(Derived):
+class Combination(BaseReward):
     """Every part scores every row."""
 
     def __init__(
@@ -29,7 +29,7 @@ class Combination(Derived):
     def describe(self) -> dict[str, Any]:
         return {"parts": list(self.parts)}
 
-    async def score(self, samples: Sequence[Sample], options: ScoreOptions) -> Scores:
+    async def score(self, samples: Sequence[Sample], options: ScoreOptions) -> ScoreBatch:
         passed_down = {"on_error": options.on_error or "fail", "details": False, "normalize": "none"}
         return await _Plan(self, samples, options.model_copy(update=passed_down)).run()
 
@@ -37,10 +37,10 @@ class Combination(Derived):
         """The rows that each part must score."""
         return dict.fromkeys(self.parts, rows)
 
-    def gather(self, samples: Sequence[Sample], rows: list[int], results: Results) -> Scores:
-        return Scores([self.combined({name: results[name][row] for name in self.parts}) for row in rows])
+    def gather(self, samples: Sequence[Sample], rows: list[int], results: Results) -> ScoreBatch:
+        return ScoreBatch([self.combined({name: results[name][row] for name in self.parts}) for row in rows])
 
-    def combined(self, items: Mapping[str, Score | ItemError]) -> Score | ItemError:
+    def combined(self, items: Mapping[str, ItemScore | ItemError]) -> ItemScore | ItemError:
         """One row's. Its detail speaks of everything under it, at any depth."""
         detail: dict[str, Any] = {"parts": {}}
         scores = []
@@ -53,7 +53,7 @@ class Combination(Derived):
                     detail.setdefault(key, {}).update(item.detail[key])
                 if own is not None:
                     detail.setdefault(key, {})[name] = own
-        return Score(self._combine([each.value for each in scores]), any(each.truncated for each in scores), detail)
+        return ItemScore(self._combine([each.value for each in scores]), any(each.truncated for each in scores), detail)
 
 
 @dataclass(eq=False)
@@ -72,10 +72,10 @@ class _Plan:
     def __init__(self, top: Combination, samples: Sequence[Sample], options: ScoreOptions) -> None:
         self._samples = samples
         self._runs: dict[tuple[object, ...], _Run] = {}
-        self._done: dict[_Run, Scores] = {}
+        self._done: dict[_Run, ScoreBatch] = {}
         self._top = self._add(top, options, list(range(len(samples))))
 
-    async def run(self) -> Scores:
+    async def run(self) -> ScoreBatch:
         leaves = [run for run in self._runs.values() if not isinstance(run.reward, Combination)]
         ran = await together(map(self._score, leaves))
         self._done = dict(zip(leaves, ran, strict=True))
@@ -99,13 +99,13 @@ class _Plan:
     def _read(self, run: _Run) -> Sequence[Sample]:
         return as_read([self._samples[row] for row in sorted(run.rows)], run.options)
 
-    async def _score(self, leaf: _Run) -> Scores:
+    async def _score(self, leaf: _Run) -> ScoreBatch:
         samples, options = self._read(leaf), leaf.options
         if len(samples) < len(self._samples):  # An error that it raised would name the wrong item.
             options = options.model_copy(update={"on_error": "null"})
         return finished(leaf.reward, await leaf.reward.score(samples, options), samples, options)
 
-    def _gathered(self, run: _Run) -> Scores:
+    def _gathered(self, run: _Run) -> ScoreBatch:
         assert isinstance(run.reward, Combination)
         results = {}
         for name, part in run.parts.items():

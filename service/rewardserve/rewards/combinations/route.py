@@ -12,7 +12,7 @@ from rewardserve.data.messages import decoded
 from rewardserve.data.sample import Sample
 from rewardserve.errors import ItemError, UnknownRoute
 from rewardserve.rewards.combinations.combination import Combination, Results
-from rewardserve.rewards.protocol import Reward, RewardSettings, Score, Scores
+from rewardserve.rewards.protocol import ItemScore, Reward, RewardSettings, ScoreBatch
 
 _OTHERWISE = "otherwise"
 
@@ -59,17 +59,17 @@ class _Route(Combination):
                 shares[part].append(row)
         return shares
 
-    def gather(self, samples: Sequence[Sample], rows: list[int], results: Results) -> Scores:
-        items: list[Score | ItemError] = []
+    def gather(self, samples: Sequence[Sample], rows: list[int], results: Results) -> ScoreBatch:
+        items: list[ItemScore | ItemError] = []
         routes = []
         for row in rows:
             route, part = self._way(samples[row])
             item = self.combined({part: results[part][row]}) if part else self._unknown(samples[row])
-            if isinstance(item, Score):
+            if isinstance(item, ItemScore):
                 item.detail["route"] = route
             items.append(item)
             routes.append(route)
-        return Scores(items, routes=routes)
+        return ScoreBatch(items, routes=routes)
 
     def _way(self, sample: Sample) -> tuple[str | None, str | None]:
         """Its route and its part. A route is a metric's label, so it is always one that the config names."""

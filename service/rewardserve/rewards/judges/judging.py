@@ -4,15 +4,16 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from rewardserve.concurrency import map_concurrently
 from rewardserve.config import ScoreOptions
 from rewardserve.data.sample import Sample
-from rewardserve.rewards.derived import Derived, each
+from rewardserve.rewards.base import BaseReward
 from rewardserve.rewards.judges.endpoint import EndpointJudge
 from rewardserve.rewards.judges.local import LocalJudge
 from rewardserve.rewards.judges.questions import QuestionWriter
 from rewardserve.rewards.judges.settings import JudgeSettings
 from rewardserve.rewards.judges.verdicts import VerdictReader
-from rewardserve.rewards.protocol import Score, Scores
+from rewardserve.rewards.protocol import ItemScore, ScoreBatch
 from rewardserve.wire import Usage
 
 if TYPE_CHECKING:
@@ -25,26 +26,26 @@ class Judge:
         self._asked = LocalJudge(settings, self._reader, model) if model else EndpointJudge(settings, self._reader)
         self._turns, self.fingerprint = asyncio.Semaphore(self._asked.lanes), self._asked.fingerprint
 
-    async def ask(self, cases: Sequence[Mapping[str, Sample]]) -> Scores:
+    async def ask(self, cases: Sequence[Mapping[str, Sample]]) -> ScoreBatch:
         """Each case has what is judged, by its placeholder."""
         usage = Usage(input_tokens=0, computed_tokens=0)
 
-        async def in_turn(case: Mapping[str, Sample]) -> Score:
+        async def in_turn(case: Mapping[str, Sample]) -> ItemScore:
             async with self._turns:  # Only now is its question written, since each repeats the whole prompt.
                 await asyncio.sleep(0)  # A question that is refused at once must not hold up the loop.
                 question = self._writer.write(next(iter(case.values())), **case)
-                return Score(self._reader.value(await self._asked.reply(question, usage), question))
+                return ItemScore(self._reader.value(await self._asked.reply(question, usage), question))
 
-        items = await each(cases, in_turn, self._asked.lanes)
-        return Scores(items, usage["input_tokens"], usage["computed_tokens"])
+        items = await map_concurrently(cases, in_turn, self._asked.lanes)
+        return ScoreBatch(items, usage["input_tokens"], usage["computed_tokens"])
 
 
-class SingleJudging(Derived):
+class SingleJudging(BaseReward):
     """One question for each completion."""
 
     def __init__(self, name: str, settings: JudgeSettings, model: "ModelReward | None") -> None:
         self._judge = Judge(settings, model)
         super().__init__(name, settings, [self._judge.fingerprint, str(settings.gives_number)])
 
-    async def score(self, samples: Sequence[Sample], options: ScoreOptions) -> Scores:
+    async def score(self, samples: Sequence[Sample], options: ScoreOptions) -> ScoreBatch:
         return await self._judge.ask([{"completion": sample} for sample in samples])

@@ -5,14 +5,15 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
+from rewardserve.concurrency import map_concurrently
 from rewardserve.config import ScoreOptions
 from rewardserve.data.sample import Sample, prompt_groups, valid_text
 from rewardserve.errors import FunctionFailed, InvalidRequest, ItemError, TooLarge
-from rewardserve.rewards.derived import Derived, each
+from rewardserve.rewards.base import BaseReward
 from rewardserve.rewards.judges.judging import Judge
 from rewardserve.rewards.judges.settings import JudgeSettings, PromptText
 from rewardserve.rewards.judges.tournament import Leans, Pair, Tournament
-from rewardserve.rewards.protocol import Reward, Score, Scores
+from rewardserve.rewards.protocol import ItemScore, Reward, ScoreBatch
 from rewardserve.rewards.rules.functions import UsersFunction
 
 if TYPE_CHECKING:
@@ -55,23 +56,23 @@ class _FunctionJudge:
         self._function = UsersFunction(place, offered, settings.concurrency, settings.timeout)
         self._lanes, self.fingerprint = settings.concurrency, self._function.fingerprint
 
-    async def ask(self, cases: Sequence[Mapping[str, Sample]]) -> Scores:
-        return Scores(await each(cases, self._verdict, self._lanes))
+    async def ask(self, cases: Sequence[Mapping[str, Sample]]) -> ScoreBatch:
+        return ScoreBatch(await map_concurrently(cases, self._verdict, self._lanes))
 
-    async def _verdict(self, case: Mapping[str, Sample]) -> Score:
+    async def _verdict(self, case: Mapping[str, Sample]) -> ItemScore:
         verdict = await self._function(case["a"], **{name: valid_text(case[name].written_as_shown) for name in "ab"})
         if (value := _VERDICTS.get(str(verdict).lower())) is None:
             raise FunctionFailed('the function must give "A", "B" or "tie"')
-        return Score(value)
+        return ItemScore(value)
 
 
-class _Pairwise(Derived):
+class _Pairwise(BaseReward):
     def __init__(self, name: str, settings: Settings, judge: Judge | _FunctionJudge) -> None:
         super().__init__(name, settings, [judge.fingerprint])
         self._judge, self._opponents = judge, settings.opponents
 
-    async def score(self, samples: Sequence[Sample], options: ScoreOptions) -> Scores:
-        results: dict[int, Score | ItemError] = {}
+    async def score(self, samples: Sequence[Sample], options: ScoreOptions) -> ScoreBatch:
+        results: dict[int, ItemScore | ItemError] = {}
         input_tokens = computed_tokens = 0
 
         async def ask(pairs: list[Pair]) -> Leans:
@@ -86,8 +87,10 @@ class _Pairwise(Derived):
 
         groups = prompt_groups(samples)
         largest = max((self._questions(group, samples) for group in groups), default=1)
-        await each(groups, rank, lanes=max(1, _QUESTIONS_AT_ONCE // largest))  # A request may have millions of pairs.
-        return Scores([results[index] for index in range(len(samples))], input_tokens, computed_tokens)
+        await map_concurrently(
+            groups, rank, lanes=max(1, _QUESTIONS_AT_ONCE // largest)
+        )  # A request may have millions of pairs.
+        return ScoreBatch([results[index] for index in range(len(samples))], input_tokens, computed_tokens)
 
     def _questions(self, group: list[int], samples: Sequence[Sample]) -> int:
         if len(group) == 1:
@@ -102,5 +105,5 @@ class _Pairwise(Derived):
         return count
 
 
-def _lean(item: Score | ItemError) -> float | ItemError:
+def _lean(item: ItemScore | ItemError) -> float | ItemError:
     return item if isinstance(item, ItemError) else (item.value > 0.5) - (item.value < 0.5)

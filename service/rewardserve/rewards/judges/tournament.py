@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 
 from rewardserve.errors import ItemError, NoVerdict
-from rewardserve.rewards.protocol import Score
+from rewardserve.rewards.protocol import ItemScore
 
 Pair = tuple[int, int]
 Leans = Mapping[Pair, float | ItemError]
@@ -20,13 +20,13 @@ class Tournament:
         self._texts, self._reach, self._ask = texts, opponents and opponents // 2, ask
         self._leans: dict[Pair, float | ItemError] = {}
 
-    async def standings(self) -> dict[int, Score | ItemError]:
+    async def standings(self) -> dict[int, ItemScore | ItemError]:
         """A completion that cannot be judged must not take its group with it, so the others go on without it."""
         entrants = {text: index for index, text in self._texts.items()}
         entrant_of = {index: entrants[text] if self._reach else index for index, text in self._texts.items()}
         # In an order that neither a completion's place in the request nor its quality decides.
         playing = sorted(set(entrant_of.values()), key=lambda n: hashlib.sha256(self._texts[n].encode()).digest())
-        results: dict[int, Score | ItemError] = {}
+        results: dict[int, ItemScore | ItemError] = {}
         while failed := await self._play(playing):
             results |= failed
             playing = [index for index in playing if index not in failed]
@@ -65,7 +65,7 @@ class Tournament:
         new = [(a, b) for a, b in pairs if (a, b) not in self._leans and self._texts[a] != self._texts[b]]
         self._leans |= await self._ask(new)
 
-    def _score(self, index: int, others: set[int]) -> Score:
+    def _score(self, index: int, others: set[int]) -> ItemScore:
         record = dict.fromkeys(("wins", "ties", "losses", "flips"), 0)
         for other in others:
             first, second = self._leans.get((index, other), 0), self._leans.get((other, index), 0)
@@ -73,7 +73,7 @@ class Tournament:
             record["wins" if agreed == 1 else "losses" if agreed == -1 else "ties"] += 1
             record["flips"] += agreed is None
         share = (record["wins"] + record["ties"] / 2) / len(others) if others else 0.5
-        return Score(share, detail={"record": record})
+        return ItemScore(share, detail={"record": record})
 
 
 def _both_orders(pairs: Iterable[Pair]) -> list[Pair]:

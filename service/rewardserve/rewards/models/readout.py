@@ -9,17 +9,17 @@ from rewardserve.model.arrays import Floats, Ints, softmax
 from rewardserve.model.rendered import Rendered
 from rewardserve.model.scores import Values, aggregated, position_values
 from rewardserve.model.spec import Spec
-from rewardserve.rewards.protocol import Score
+from rewardserve.rewards.protocol import ItemScore
 
 
-def read_out(spec: Spec, item: Rendered, outputs: Floats, options: ScoreOptions) -> Score | ItemError:
+def read_out(spec: Spec, item: Rendered, outputs: Floats, options: ScoreOptions) -> ItemScore | ItemError:
     """`outputs` is [positions, the head's outputs]."""
     values = position_values(spec, outputs)
     score = aggregated(spec, values, options.aggregate)
     if not math.isfinite(score):
         return NonFiniteScore(f"the {options.aggregate} of its values is not finite")
     detail = {} if options.details is False else _detail(spec, item.offsets, outputs, values)
-    return Score(score, item.truncated, detail, outputs=outputs)
+    return ItemScore(score, item.truncated, detail, outputs=outputs)
 
 
 def _detail(spec: Spec, offsets: Ints | None, outputs: Floats, values: Values) -> dict[str, Any]:

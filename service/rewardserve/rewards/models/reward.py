@@ -18,7 +18,7 @@ from rewardserve.model.rendering.renderer import Renderer
 from rewardserve.model.scores import default_aggregate
 from rewardserve.rewards.fingerprints import fingerprint
 from rewardserve.rewards.models.readout import read_out
-from rewardserve.rewards.protocol import RewardSettings, Score, Scores
+from rewardserve.rewards.protocol import ItemScore, RewardSettings, ScoreBatch
 
 # After so many items or seconds, a request gives way to others, and stops if its caller has left.
 _TURN, _TURN_SECONDS = 32, 0.05
@@ -74,14 +74,14 @@ class ModelReward:
             check_size(tokens, self.facts["queue_tokens"])
         return items
 
-    async def score(self, samples: Sequence[Sample], options: ScoreOptions) -> Scores:
+    async def score(self, samples: Sequence[Sample], options: ScoreOptions) -> ScoreBatch:
         began = time.perf_counter()
         items = await self.render(samples, options)
         tokenize_seconds = time.perf_counter() - began
         good = [item for item in items if isinstance(item, Rendered)]
         done = await self._engines.run(self.loaded.engine, good)
         outputs = iter(done.items)
-        scores: list[Score | ItemError] = []
+        scores: list[ItemScore | ItemError] = []
         for count, item in enumerate(items, start=1):
             if isinstance(item, ItemError):
                 scores.append(item)
@@ -92,7 +92,7 @@ class ModelReward:
             if count % _TURN == 0:
                 await asyncio.sleep(0)
         seconds = {"tokenize": tokenize_seconds, "queue": done.queue_seconds}
-        return Scores(scores, sum(len(item.ids) for item in good), done.computed_tokens, seconds)
+        return ScoreBatch(scores, sum(len(item.ids) for item in good), done.computed_tokens, seconds)
 
     async def write(self, ids: Ints, most: int) -> tuple[Floats, int]:
         """For a judge: a row for each token that it writes after `ids`, and how many tokens that took to compute."""

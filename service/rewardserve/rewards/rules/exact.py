@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from rewardserve.rewards.protocol import Reward, Score
+from rewardserve.rewards.protocol import ItemScore, Reward
 from rewardserve.rewards.rules.pool import WorkerSettings
 from rewardserve.rewards.rules.text_rule import Reference, answer_and_references, text_rule, verdict
 
@@ -18,11 +18,11 @@ class Settings(WorkerSettings):
         return text_rule(name, self, partial(_prepare, self), answer_and_references, [])
 
 
-def _prepare(settings: Settings) -> Callable[..., Score]:
+def _prepare(settings: Settings) -> Callable[..., ItemScore]:
     fold = str.casefold if settings.ignore_case else str
     group = min(1, settings.pattern.groups)
 
-    def check(reply: str, references: list[Reference]) -> Score:
+    def check(reply: str, references: list[Reference]) -> ItemScore:
         matches = list(settings.pattern.finditer(reply))
         answer = (matches[-1][group] or "").strip() if matches else ""
         accepted = [fold(spelling) for reference in references for spelling in _spellings(reference)]

@@ -6,7 +6,7 @@ from functools import partial
 
 from rewardserve.data.inline import CLOSE, OPEN, spelt_out
 from rewardserve.data.sample import Sample, valid_text
-from rewardserve.rewards.protocol import Reward, Score
+from rewardserve.rewards.protocol import ItemScore, Reward
 from rewardserve.rewards.rules.pool import WorkerSettings
 from rewardserve.rewards.rules.text_rule import shown, text_rule, verdict
 
@@ -34,18 +34,18 @@ def _turn_and_answer(sample: Sample) -> tuple[list[str], str]:
     return _with_opening(text, sample.think_opened), sample.parts.answer
 
 
-def _prepare(source: str) -> Callable[..., Score]:
+def _prepare(source: str) -> Callable[..., ItemScore]:
     pattern = re.compile(source, re.DOTALL)
     whole_turn = bool(_TAG.search(source))
 
-    def check(spellings: list[str], answer: str) -> Score:
+    def check(spellings: list[str], answer: str) -> ItemScore:
         turn = spellings[0]
         ends_in_call = whole_turn and turn.rstrip().endswith("</tool_call>") and (CLOSE in turn or OPEN not in turn)
         if not answer.strip() and not ends_in_call:
             return verdict(None)
         if not whole_turn:
             spellings = [answer if answer == turn else answer.lstrip()]
-        return Score(float(any(map(pattern.fullmatch, spellings))), detail=shown(answer.strip()))
+        return ItemScore(float(any(map(pattern.fullmatch, spellings))), detail=shown(answer.strip()))
 
     return check
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from pydantic import Field, FiniteFloat
 
 from rewardserve.data.sample import Sample, valid_text
-from rewardserve.rewards.derived import Rule
-from rewardserve.rewards.protocol import Reward, RewardSettings, Score
+from rewardserve.rewards.protocol import ItemScore, Reward, RewardSettings
+from rewardserve.rewards.rules.rule import Rule
 
 
 class Settings(RewardSettings):
@@ -21,10 +21,10 @@ class Settings(RewardSettings):
     def build(self, name: str, model: object, parts: Mapping[str, Reward]) -> Reward:
         count_tokens, files = _token_counter(self.tokenizer) if self.tokenizer else (None, "")
 
-        async def check(sample: Sample) -> Score:
+        async def check(sample: Sample) -> ItemScore:
             text = valid_text(sample.written)
             length = await asyncio.to_thread(count_tokens, text) if count_tokens else len(text)
-            return Score(min(0, self.limit - length) * (self.slope or 1 / self.limit))
+            return ItemScore(min(0, self.limit - length) * (self.slope or 1 / self.limit))
 
         return Rule(name, self, check, lanes=1, built_on=[files])
 

@@ -6,10 +6,10 @@ from pydantic import Field
 
 from rewardserve.data.sample import Sample
 from rewardserve.errors import FunctionFailed
-from rewardserve.rewards.derived import Rule
-from rewardserve.rewards.protocol import Reward, Score
+from rewardserve.rewards.protocol import ItemScore, Reward
 from rewardserve.rewards.rules.functions import UsersFunction
 from rewardserve.rewards.rules.pool import WorkerSettings
+from rewardserve.rewards.rules.rule import Rule
 
 
 class Settings(WorkerSettings):
@@ -21,11 +21,11 @@ class Settings(WorkerSettings):
         offered = ["prompt", "completion", "answer", "reasoning", "messages", "reference", "metadata"]
         function = UsersFunction(self.function, offered, self.workers, self.timeout)
 
-        async def check(sample: Sample) -> Score:
+        async def check(sample: Sample) -> ItemScore:
             value = await function(sample, completion=sample.text, messages=sample.replies, **sample.parts._asdict())
             value, extra = value if isinstance(value, tuple) else (value, None)
             if isinstance(value, str):
                 raise FunctionFailed("the function gave text, and not a number")
-            return Score(value, detail={"extra": extra} if extra else {})
+            return ItemScore(value, detail={"extra": extra} if extra else {})
 
         return Rule(name, self, check, self.workers, [function.fingerprint])

@@ -6,9 +6,9 @@ from typing import Any
 
 from rewardserve.data.sample import Sample, valid_text
 from rewardserve.errors import BadReference
-from rewardserve.rewards.derived import Rule
-from rewardserve.rewards.protocol import Score
+from rewardserve.rewards.protocol import ItemScore
 from rewardserve.rewards.rules.pool import CutOff, Workers, WorkerSettings
+from rewardserve.rewards.rules.rule import Rule
 
 Reference = str | float
 
@@ -18,18 +18,18 @@ _SHOWN_CHARACTERS = 1000
 def text_rule(
     name: str,
     settings: WorkerSettings,
-    prepare: Callable[[], Callable[..., Score]],
+    prepare: Callable[[], Callable[..., ItemScore]],
     arguments: Callable[[Sample], tuple[Any, ...]],
     built_on: list[str],
 ) -> Rule:
     """`prepare` gives the function, in the worker. What that cannot finish is wrong."""
     workers = Workers(prepare, settings.workers, settings.timeout)
 
-    async def check(sample: Sample) -> Score:
+    async def check(sample: Sample) -> ItemScore:
         try:
-            score: Score = await workers.call(*arguments(sample))
+            score: ItemScore = await workers.call(*arguments(sample))
         except CutOff as cut:
-            return Score(0, flag=cut.flag)
+            return ItemScore(0, flag=cut.flag)
         return score
 
     return Rule(name, settings, check, settings.workers, built_on)
@@ -42,10 +42,10 @@ def answer_and_references(sample: Sample) -> tuple[str, list[Reference]]:
     return valid_text(sample.parts.answer), references
 
 
-def verdict(answer: str | None, right: bool = False) -> Score:
+def verdict(answer: str | None, right: bool = False) -> ItemScore:
     if not answer:
-        return Score(0, flag="no_answer")
-    return Score(float(right), detail=shown(answer))
+        return ItemScore(0, flag="no_answer")
+    return ItemScore(float(right), detail=shown(answer))
 
 
 def shown(answer: str) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from importlib.metadata import version
 
 from rewardserve.data.sample import Sample
-from rewardserve.rewards.protocol import Reward, Score
+from rewardserve.rewards.protocol import ItemScore, Reward
 from rewardserve.rewards.rules.pool import WorkerSettings
 from rewardserve.rewards.rules.text_rule import Reference, answer_and_references, text_rule
 
@@ -21,7 +21,7 @@ def _arguments(sample: Sample) -> tuple[str, str, list[Reference]]:
     return sample.question[-QUESTIONS_END:], *answer_and_references(sample)
 
 
-def _prepare() -> Callable[..., Score]:
+def _prepare() -> Callable[..., ItemScore]:
     from rewardserve.rewards.rules.math import algebra, grading  # Late: only the workers need SymPy.
 
     algebra.prepare()

@@ -6,7 +6,7 @@ from functools import lru_cache
 from math import gcd
 
 from rewardserve.errors import BadReference
-from rewardserve.rewards.protocol import Score
+from rewardserve.rewards.protocol import ItemScore
 from rewardserve.rewards.rules.math import algebra, finding
 from rewardserve.rewards.rules.math.notation import tidy
 from rewardserve.rewards.rules.math.units import quantities, unit_ratios
@@ -37,7 +37,7 @@ NO_VALUE = re.compile(r"(?i)nan|#?n/a|#[a-z/0]+[!?]|\W*")
 _NEEDLESS_SPACE = re.compile(r"(?<!\d) | (?!\d)")
 
 
-def grade(question: str, reply: str, references: list[Reference]) -> Score:
+def grade(question: str, reply: str, references: list[Reference]) -> ItemScore:
     shown = None
     for reference in [reading for given in references for reading in _readings(given)]:
         answers = list(dict.fromkeys(finding.final_answers(reply, in_words=is_in_words(reference))))

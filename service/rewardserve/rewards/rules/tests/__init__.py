@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from rewardserve.data.sample import Sample, valid_text
-from rewardserve.rewards.derived import Rule
-from rewardserve.rewards.protocol import Reward, Score
+from rewardserve.rewards.protocol import ItemScore, Reward
+from rewardserve.rewards.rules.rule import Rule
 from rewardserve.rewards.rules.tests.sandbox import Report, Sandbox, SandboxSettings
 from rewardserve.rewards.rules.text_rule import shown, verdict
 
@@ -13,19 +13,19 @@ class Settings(SandboxSettings):
     def build(self, name: str, model: object, parts: Mapping[str, Reward]) -> Reward:
         sandbox = Sandbox(self)
 
-        async def check(sample: Sample) -> Score:
+        async def check(sample: Sample) -> ItemScore:
             return _score(await sandbox.run(valid_text(sample.parts.answer), sample.reference, sample.question))
 
         return Rule(name, self, check, self.workers, sandbox.interpreter.versions)
 
 
-def _score(report: Report) -> Score:
+def _score(report: Report) -> ItemScore:
     if report.code == "":
         return verdict(None)
     passed = [outcome == "passed" for outcome in report.outcomes]
     # Tests that an empty solution passes count only beside one that it does not.
     earned = any(passes and not free for passes, free in zip(passed, report.free, strict=True))
     flag = next((outcome for outcome in report.outcomes if outcome in ("timeout", "crash")), None)
-    return Score(
+    return ItemScore(
         sum(passed) / len(passed) if earned else 0, detail={"passed": passed} | shown(report.code or ""), flag=flag
     )

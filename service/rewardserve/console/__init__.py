@@ -1,0 +1,1 @@
+"""What the command lines of rewardserve and rewardtrain share."""
