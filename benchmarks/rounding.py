@@ -1,4 +1,4 @@
-"""How far each cheaper arithmetic is from float32, on SmolLM2's real weights with the demo's head.
+"""How far each cheaper arithmetic is from float32, on SmolLM2 with a head trained on helpfulness.
 
 The error is a share of the scores' spread among one prompt's completions. A CPU rounds where a GPU's kernels do.
 """
@@ -14,14 +14,13 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModel
 
-import rewardserve
 from benchmarks.load import post_all
 from benchmarks.models import BACKBONE
 from benchmarks.server import running
 from benchmarks.workloads import Body, Rows, long_rollouts, math
 from rewardserve.model.scores import Values, error_within_groups
 
-_HEAD = Path(rewardserve.__file__).parent / "demo/bt"
+_HEAD = Path(__file__).with_name("helpfulness_head")
 _WAYS = {"float16": ["--dtype", "float16"], "bfloat16": ["--dtype", "bfloat16"], "int8": ["--quantize", "int8"]}
 _GROUP = 4
 

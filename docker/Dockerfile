@@ -2,6 +2,7 @@
 #   docker build -f docker/Dockerfile -t rewardserve .
 #   docker build -f docker/Dockerfile -t rewardserve --build-arg TORCH_INDEX=https://download.pytorch.org/whl/cpu .
 # The first is for GPUs: torch's own wheels carry CUDA, so no CUDA base image is needed.
+# They are built for CUDA 13, which needs NVIDIA driver 580 or later, and does not support the V100.
 FROM python:3.14-slim-bookworm
 
 # bubblewrap is for the `tests` rule, and gcc for the kernels that Triton builds on a GPU.
@@ -26,7 +27,8 @@ RUN pip install --no-cache-dir --constraint constraints.txt .
 
 USER 10001
 WORKDIR /home/rewardserve
-ENV REWARDSERVE_HOST=0.0.0.0
+# With the second, an image that was built for a GPU and is given none refuses to start.
+ENV REWARDSERVE_HOST=0.0.0.0 REWARDSERVE_IN_IMAGE=1
 EXPOSE 8000
 # The port opens once the models are loaded, which may take a long download.
 HEALTHCHECK --interval=15s --start-period=30m \

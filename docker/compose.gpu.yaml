@@ -3,6 +3,8 @@ services:
     build:
       args:
         TORCH_INDEX: ""
+    environment:
+      REWARDSERVE_DEVICE: cuda
     deploy:
       resources:
         reservations:

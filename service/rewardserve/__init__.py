@@ -1,5 +1,3 @@
 """Reward-model scoring over HTTP."""
 
-from importlib.metadata import version
-
-__version__ = version("rewardserve")
+__version__ = "0.1.0"

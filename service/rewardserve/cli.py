@@ -50,7 +50,8 @@ def main() -> None:
     add_reward_flags(scoring)
 
     flags, more = parser.parse_known_args()  # Models may stand on both sides of an option.
-    if unknown := [word for word in more if word.startswith("-") or flags.run is not _serve]:
+    unknown = [word for word in more if word.startswith("-") or flags.run is not _serve]
+    if unknown:
         parser.error(f"unknown option {unknown[0]}")
     with command("rewardserve"):
         flags.run(vars(flags) | {"more_models": more})
@@ -68,9 +69,11 @@ def _serve(flags: dict[str, Any]) -> None:
 def _score(flags: dict[str, Any]) -> None:
     from rewardserve.commands.score import check_files, score_file
 
-    source, output, renamed = flags["file"], flags["output"], renamed_columns(flags)
+    source = flags["file"]
+    output = flags["output"]
+    renamed = renamed_columns(flags)
     wanted = settings_from(ExportOptions, flags)
     check_files(source, output, renamed, wanted)
     with connect(flags) as (client, options):
-        bad = score_file(source, output, renamed, client, options, wanted)
-    sys.exit(bool(bad))
+        bad_rows = score_file(source, output, renamed, client, options, wanted)
+    sys.exit(1 if bad_rows else 0)

@@ -68,10 +68,13 @@ class ExportOptions(Strict):
 
     @model_validator(mode="after")
     def _check_used(self) -> Self:
-        needs = {"keep": self.sft, "min_margin": self.preferences, "min_score": self.files}
-        if idle := [name for name, file in needs.items() if name in self.model_fields_set and not file]:
-            needed = {"keep": "--sft", "min_margin": "--preferences"}.get(idle[0], "--sft or --preferences")
-            raise ValueError(f"--{idle[0].replace('_', '-')} does nothing without {needed}")
+        given = self.model_fields_set
+        if "keep" in given and not self.sft:
+            raise ValueError("--keep does nothing without --sft")
+        if "min_margin" in given and not self.preferences:
+            raise ValueError("--min-margin does nothing without --preferences")
+        if "min_score" in given and not self.files:
+            raise ValueError("--min-score does nothing without --sft or --preferences")
         return self
 
     @property
@@ -257,9 +260,15 @@ def load_config(file: Path | None, models: list[str], flags: Mapping[str, Any]) 
     if not rewards:
         raise SetupError("nothing to serve: give a MODEL (try 'demo') or a --config file with rewards")
     server = config.server.model_dump() | _given(ServerOptions, flags)
-    values = {"server": server, "rewards": rewards, "flags": _given(RewardFlags, flags)}
-    origin = {"file": file.absolute() if file and file.is_file() else None, "from_file": list(config.rewards)}
-    return validated(Config, values | origin, "settings")
+    values: dict[str, Any] = {
+        "server": server,
+        "rewards": rewards,
+        "flags": _given(RewardFlags, flags),
+        "from_file": list(config.rewards),
+    }
+    if file and file.is_file():  # A pipe cannot be read again.
+        values["file"] = file.absolute()
+    return validated(Config, values, "settings")
 
 
 def _given(model: type[BaseModel], flags: Mapping[str, Any]) -> dict[str, Any]:

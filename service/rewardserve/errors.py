@@ -110,9 +110,12 @@ ROW_FAULTS = (ValueError, LookupError, TypeError, AttributeError)
 
 
 def describe_row_fault(error: Exception, most: int = 5) -> str:
-    if findings := getattr(error, "errors", None):  # Pydantic's, which the client must not import.
+    findings = getattr(error, "errors", None)  # Pydantic's, which the client must not import.
+    if findings:
         return describe(findings(), most=most)
-    return f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+    if isinstance(error, KeyError):
+        return f"it lacks {error}"
+    return str(error)
 
 
 @contextmanager

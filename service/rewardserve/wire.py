@@ -217,6 +217,6 @@ def gives_probabilities(reward: ModelInfo) -> bool:
 def rewards_under(name: str, models: Mapping[str, ModelInfo]) -> list[ModelInfo]:
     """That reward, and then its parts at any depth, each once."""
     names = [name]
-    for each in names:
-        names += [part for part in models[each].get("parts", []) if part not in names]
-    return [models[each] for each in names]
+    for reward in names:
+        names += [part for part in models[reward].get("parts", []) if part not in names]
+    return [models[reward] for reward in names]

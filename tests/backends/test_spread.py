@@ -21,6 +21,11 @@ from tests.support.texts import COMPLETIONS, PROMPT
 pytestmark = [pytest.mark.skipif(ON_GPU, reason="divides a CPU"), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 
+@pytest.fixture(autouse=True)
+def cpu_for_a_gpu(monkeypatch):
+    monkeypatch.setattr(host, "choose_device", lambda _: torch.device("cpu"))
+
+
 @pytest.fixture
 def devices(monkeypatch):
     devices, load = Devices(), weights.load_model

@@ -1,10 +1,12 @@
-"""The client, its adapters and `rewardserve score`, against real servers."""
+"""The client and its adapters, against real servers."""
 
 import asyncio
 import pickle
+import shutil
 import subprocess
 import sys
 import time
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +15,7 @@ from pytest import approx
 
 from benchmarks.server import free_port
 from rewardserve.client import AsyncClient, Client, Result, ServerError, Unavailable, its_hub, token_rewards, trl, verl
+from tests.support.paths import ROOT
 from tests.support.plain import Plain, chat
 from tests.support.servers import serving
 
@@ -22,9 +25,34 @@ def plain(folders):
     return Plain(folders["bt"])
 
 
-def test_it_imports_nothing_heavy():
-    check = "from rewardserve.client import its_hub, trl, verl; import sys; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+def test_the_light_package_has_all_that_the_adapters_need(tmp_path, server, plain):
+    project = tomllib.loads((ROOT / "client/pyproject.toml").read_text())
+    for source, target in project["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"].items():
+        (tmp_path / target).parent.mkdir(exist_ok=True)
+        copy = shutil.copytree if (ROOT / "client" / source).is_dir() else shutil.copy
+        copy(ROOT / "client" / source, tmp_path / target)
+    program = f"""
+import sys
+sys.modules.update(dict.fromkeys(["torch", "transformers", "numpy", "pydantic", "fastapi"]))  # Their imports now fail.
+from rewardserve.client import its_hub, trl, verl
+assert trl.__file__.startswith({str(tmp_path)!r})
+print(*trl.RewardFunction({server.url!r})(["?"], ["a"]))
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path)
+    assert float(printed) == approx(plain.score("?", "a"), abs=1e-4)
+
+
+def test_a_split_job_keeps_together_the_spellings_of_an_earlier_turn(server):
+    inline = {"role": "assistant", "content": "<think>\nHm.\n</think>\n\nHi"}
+    apart = {"role": "assistant", "reasoning_content": "Hm.", "content": "Hi"}
+    items = [
+        {"prompt": [{"role": "user", "content": "a"}, turn, {"role": "user", "content": "b"}], "completion": text}
+        for turn, text in [(inline, "four"), (apart, "five")]
+    ]
+    whole = server.ask(items=items, normalize="group")["advantages"]
+    with Client(server.url, request_items=1) as client:
+        assert client.score_items(items, normalize="group").advantages == approx(whole, abs=1e-3)
+    assert abs(whole[0]) > 0.5
 
 
 @pytest.mark.parametrize("normalize", ["group", "batch"])

@@ -40,7 +40,11 @@ def _messages(chat: Any) -> Any:
 
 
 def _is_batch(messages: Any) -> bool:
-    return isinstance(messages, list) and not any(isinstance(each, dict) or hasattr(each, "role") for each in messages)
+    return isinstance(messages, list) and not any(map(_is_message, messages))
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) or hasattr(value, "role")
 
 
 def _conversations(messages: Any) -> list[Item]:

@@ -26,19 +26,20 @@ async def ask(transport: Transport, route: str, body: object = None, method: str
     status, data = await transport.call(route, body, method)
     try:
         reply = orjson.loads(data)
-        error = None if status == 200 else Error(type=reply["error"]["type"], message=reply["error"]["message"])
+        if status == 200:
+            return reply
+        refusal = ServerError(status, reply["error"])
     except (ValueError, LookupError, TypeError):
-        raise ServerError(status, Error(type="foreign", message=f"{transport.url} is no rewardserve")) from None
-    if error:
-        raise ServerError(status, reply["error"])
-    return reply
+        refusal = ServerError(status, Error(type="foreign", message=f"{transport.url} is no rewardserve"))
+    raise refusal
 
 
 async def score(transport: Transport, items: Sequence[Item], options: dict[str, Any], request_items: int) -> Result:
     places, total = [], 0
     for item in items:
         count = len(item["completions"]) if item.get("completions") is not None else 1
-        places.append(range(total, total := total + count))
+        places.append(range(total, total + count))
+        total += count
     parts = list(_split(items, places, request_items)) or [[]]
     numbered = [[index for n in part for index in places[n]] for part in parts]
 
@@ -67,11 +68,15 @@ def _split(items: Sequence[Item], places: list[range], most: int) -> Iterator[li
     part: list[int] = []
     count = size = 0
     for group in groups.values():
-        more, larger = sum(len(places[n]) for n in group), sum(len(repr(items[n])) for n in group)
-        if part and (count + more > most or size + larger > _REQUEST_CHARACTERS):
+        group_count = sum(len(places[n]) for n in group)
+        group_size = sum(len(repr(items[n])) for n in group)
+        if part and (count + group_count > most or size + group_size > _REQUEST_CHARACTERS):
             yield sorted(part)
-            part, count, size = [], 0, 0
-        part, count, size = [*part, *group], count + more, size + larger
+            part = []
+            count = size = 0
+        part += group
+        count += group_count
+        size += group_size
     if part:
         yield sorted(part)
 

@@ -24,9 +24,15 @@ from rewardserve.errors import Overloaded
 log = logging.getLogger(__name__)
 
 
-_PASSING = frozenset({408, 429, 502, 503, 504})
-_PASSING_ERRORS = aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, aiohttp.ClientHttpProxyError, TimeoutError
-_FIRST_WAIT, _LONGEST_WAIT = 0.1, 5.0
+_TRANSIENT = frozenset({408, 429, 502, 503, 504})
+_TRANSIENT_ERRORS = (
+    aiohttp.ClientConnectionError,
+    aiohttp.ClientPayloadError,
+    aiohttp.ClientHttpProxyError,
+    TimeoutError,
+)
+_FIRST_WAIT = 0.1
+_LONGEST_WAIT = 5.0
 _WARNING_GAP = 30
 
 
@@ -45,47 +51,62 @@ class Transport:
     def __init__(
         self, url: str, api_key: str | None, deadline: float, timeout: float, connections: int, foreign: bool = False
     ) -> None:
-        """A `foreign` server's 5xx may all pass, and it may lie behind the environment's proxy."""
-        self.url, self._deadline, self._timeout, self._connections = url.rstrip("/"), deadline, timeout, connections
-        self._passing = _PASSING.union(range(500, 600) if foreign else ())
-        self._proxy = _proxy_for(url) if foreign else None
+        """A `foreign` server's 5xx may all be transient, and it may lie behind the environment's proxy."""
+        self.url = url.rstrip("/")
+        self._deadline = deadline
+        self._timeout = timeout
+        self._most_connections = connections
+        self._transient = _TRANSIENT
+        self._proxy = None
+        if foreign:
+            self._transient = _TRANSIENT.union(range(500, 600))
+            self._proxy = _proxy_for(url)
         self._headers = {"Content-Type": "application/json"}
-        self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        self._lines: dict[int, _Line] = {}
+        if api_key:
+            self._headers["Authorization"] = f"Bearer {api_key}"
+        self._by_process: dict[int, _Connections] = {}
         self._quiet_until = 0.0
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_lines": {}, "_quiet_until": 0.0}
+        return vars(self) | {"_by_process": {}, "_quiet_until": 0.0}
 
     def run[T](self, work: Coroutine[Any, Any, T]) -> Future[T]:
         """`call` may be awaited only inside such work."""
-        return asyncio.run_coroutine_threadsafe(work, self._line().loop)
+        return asyncio.run_coroutine_threadsafe(work, self._connections().loop)
 
     def close(self) -> None:
-        if line := self._lines.pop(os.getpid(), None):
-            line.close()
+        connections = self._by_process.pop(os.getpid(), None)
+        if connections:
+            connections.close()
 
     async def call(self, route: str, body: object = None, method: str = "POST", timeout: float = 0) -> Reply:
         """`timeout` is for a call that needs longer than the others."""
-        line = self._line()
+        connections = self._connections()
         data = None if body is None else as_json(body)
         limits = aiohttp.ClientTimeout(total=max(timeout, self._timeout), sock_connect=min(10, self._timeout))
-        options: dict[str, Any] = {"headers": self._headers, "allow_redirects": False, "timeout": limits}
-        options["proxy"], wait = self._proxy, _FIRST_WAIT
-        async with line.slots:  # Held while it backs off, so that a full server sees fewer callers.
+        options: dict[str, Any] = {
+            "data": data,
+            "headers": self._headers,
+            "proxy": self._proxy,
+            "timeout": limits,
+            "allow_redirects": False,
+        }
+        wait = _FIRST_WAIT
+        async with connections.slots:  # Held while it backs off, so that a full server sees fewer callers.
             give_up = None
             while True:
                 least = 0.0
                 try:
-                    async with line.session().request(method, self.url + route, data=data, **options) as response:
-                        if response.status not in self._passing:
+                    async with connections.session().request(method, self.url + route, **options) as response:
+                        if response.status not in self._transient:
                             return Reply(response.status, await response.read())
                         least = _seconds_asked(response.headers.get("Retry-After", ""))
                         problem = f"status {response.status}{_reason(await response.read())}"
-                except _PASSING_ERRORS as error:
+                except _TRANSIENT_ERRORS as error:
                     problem = type(error).__name__
                 give_up = give_up or time.monotonic() + self._deadline  # From now, so a time-out is tried again.
-                if (left := give_up - time.monotonic()) <= 0:
+                left = give_up - time.monotonic()
+                if left <= 0:
                     raise Unavailable(f"no answer in {self._deadline:g} seconds; the last try gave {problem}")
                 self._warn(problem, left)
                 await asyncio.sleep(min(left, least + random.uniform(0, wait)))
@@ -98,16 +119,17 @@ class Transport:
             place = urlsplit(self.url).netloc.rpartition("@")[2]  # The rest might hold a key.
             log.warning("a call to %s gave %s; trying again for up to %.0f seconds", place, problem, left)
 
-    def _line(self) -> "_Line":
+    def _connections(self) -> "_Connections":
         pid = os.getpid()
-        return self._lines.get(pid) or self._lines.setdefault(pid, _Line(self._connections))
+        return self._by_process.get(pid) or self._by_process.setdefault(pid, _Connections(self._most_connections))
 
 
-class _Line:
+class _Connections:
     """One process's event loop and connections. They end when it is closed or dropped."""
 
     def __init__(self, connections: int) -> None:
-        self.loop, self.slots = asyncio.new_event_loop(), asyncio.Semaphore(connections)
+        self.loop = asyncio.new_event_loop()
+        self.slots = asyncio.Semaphore(connections)
         self._sessions: list[aiohttp.ClientSession] = []
         thread = threading.Thread(target=_serve, args=(self.loop, self._sessions), name="client", daemon=True)
         thread.start()
@@ -140,7 +162,9 @@ def as_json(value: object) -> bytes:
 def _proxy_for(url: str) -> str | None:
     """Only for HTTPS: a judge on plain HTTP is on the user's own network."""
     parts = urlsplit(url)
-    return getproxies().get("https") if parts.scheme == "https" and not proxy_bypass(parts.netloc) else None
+    if parts.scheme != "https" or proxy_bypass(parts.netloc):
+        return None
+    return getproxies().get("https")
 
 
 def _seconds_asked(retry_after: str) -> float:

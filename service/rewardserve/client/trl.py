@@ -43,37 +43,56 @@ class _Adapter[C: (Client, AsyncClient)]:
         self.__name__ = options.get("model") or "rewardserve"  # TRL names the logged reward after it.
 
     def _items(self, prompts: Sequence[Any], completions: Sequence[Any], columns: dict[str, Any]) -> list[Item]:
-        named = [("reference_column", self._reference), ("metadata_column", self._metadata)]
-        named += [("one of columns", column) for column in self._others or ()]
-        for argument, column in named:
-            if argument != f"{column}_column" and column not in columns:
-                raise SetupError(f"{argument} is {column!r}, and the dataset has no such column: {sorted(columns)}")
-        others = columns.keys() - _TRAINERS_OWN - {self._reference} if self._others is None else set(self._others)
-        listed = [name for name in sorted(others - {self._metadata}) if _has_length(columns[name], len(prompts))]
+        self._check_named(columns)
+        missing = [None] * len(prompts)
+        references = columns.get(self._reference, missing)
+        metadata = columns.get(self._metadata, missing)
+        joining = self._joining_metadata(columns, len(prompts))
         items: list[Item] = []
         for n, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
-            reference, own = (
-                columns[name][n] if name in columns else None for name in (self._reference, self._metadata)
-            )
-            if self._others and not isinstance(own, dict | None):
-                own = {self._metadata: own}
-            if listed and isinstance(own, dict | None):
-                own = as_metadata({name: columns[name][n] for name in listed}) | (own or {})
-            row = {"prompt": prompt, "completion": completion, "reference": reference, "metadata": own}
-            items.append(row | self._beside)
+            others = {name: columns[name][n] for name in joining}
+            item = {"prompt": prompt, "completion": completion, "reference": references[n]}
+            items.append(item | {"metadata": self._joined(metadata[n], others)} | self._beside)
         return items
 
+    def _check_named(self, columns: dict[str, Any]) -> None:
+        """A column under its default name may be missing."""
+        named = [("one of columns", column) for column in self._others or ()]
+        if self._metadata != "metadata":
+            named.insert(0, ("metadata_column", self._metadata))
+        if self._reference != "reference":
+            named.insert(0, ("reference_column", self._reference))
+        for argument, column in named:
+            if column not in columns:
+                raise SetupError(f"{argument} is {column!r}, and the dataset has no such column: {sorted(columns)}")
+
+    def _joining_metadata(self, columns: dict[str, Any], rows: int) -> list[str]:
+        names = columns.keys() - _TRAINERS_OWN - {self._reference} if self._others is None else set(self._others)
+        return [name for name in sorted(names - {self._metadata}) if _has_length(columns[name], rows)]
+
+    def _joined(self, metadata: Any, others: dict[str, Any]) -> Any:
+        """Metadata that is no dict stays as it is, unless columns were asked for by name."""
+        if self._others and not isinstance(metadata, dict | None):
+            metadata = {self._metadata: metadata}
+        if others and isinstance(metadata, dict | None):
+            return as_metadata(others) | (metadata or {})
+        return metadata
+
     def _scores(self, result: Result, log_metric: Callable[[str, float], None] | None) -> list[float | None]:
-        """Each row is logged alone, so that TRL's mean is over the rows that a part scored, in all processes."""
         self._details &= needs_details(result)
         if log_metric:
-            failed = {error["index"] for error in result.errors}
-            for index in range(len(result.scores)):
-                log_metric(f"rewards/{self.__name__}/failed", float(index in failed))
-            for detail in result.details if _takes_uneven_metrics() else ():
+            self._log(result, log_metric)
+        return result.scores
+
+    def _log(self, result: Result, log_metric: Callable[[str, float], None]) -> None:
+        """Each row is logged alone, so that TRL's mean is over the rows that a part scored, in all processes."""
+        failed = {error["index"] for error in result.errors}
+        for index in range(len(result.scores)):
+            log_metric(f"rewards/{self.__name__}/failed", float(index in failed))
+        if _takes_uneven_metrics():
+            for detail in result.details:
                 for name, score in detail.get("parts", {}).items():
                     log_metric(f"rewards/{self.__name__}/parts/{name}", score)
-        return result.scores
 
 
 class RewardFunction(_Adapter[Client]):

@@ -35,7 +35,8 @@ async def compute_score(
 class _Scorer:
     def __init__(self, options: dict[str, Any]) -> None:
         self._beside = {name: options.pop(name) for name in ("tools", "chat_template_kwargs") if name in options}
-        self._client, self._details = AsyncClient(**options), options.get("details", True)
+        self._client = AsyncClient(**options)
+        self._details = options.get("details", True)
         self._parts: list[str] | None = None
 
     async def score(self, prompt: Any, completion: str, **beside: Any) -> dict[str, float]:
@@ -43,7 +44,8 @@ class _Scorer:
         result = await self._client.score(prompt, completion, details=self._details, **beside, **self._beside)
         self._details &= needs_details(result)
         if self._parts is None:
-            self._parts = [each["name"] for each in rewards_under(result.model, await self._client.models())[1:]]
+            _, *under = rewards_under(result.model, await self._client.models())
+            self._parts = [reward["name"] for reward in under]
         scored = result.details[0].get("parts", {}) if result.details else {}
         parts = {f"parts/{name}": scored.get(name, math.nan) for name in self._parts}
         return {"score": result.numbers()[0], "failed": float(bool(result.errors)), **parts}

@@ -243,7 +243,8 @@ def test_a_lora_adapter_with_its_head(tmp_path, task):
     assert "holds no head" in refusal(adapter)
 
 
-def test_a_model_spread_over_one_device_keeps_its_path(folders):
+def test_a_model_spread_over_one_device_keeps_its_path(folders, monkeypatch):
+    monkeypatch.setattr("rewardserve.engine.host.choose_device", lambda _: torch.device("cpu"))
     with serving(folders["bt"], device="spread") as server:
         assert server.models()["only"]["path"] == "packed"
         assert server.scores(prompt="?", completion="a") == approx([Plain(folders["bt"]).score("?", "a")], abs=1e-4)
