@@ -35,6 +35,7 @@ _MEANINGS = {
     422: "The request is malformed, or an item cannot be scored.",
     503: "Overloaded. Try again after `Retry-After` seconds.",
 }
+_MOST_PROBLEMS_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -43,16 +44,16 @@ class ErrorShape:
 
     schema: type
     body: Callable[[Error, int], object]
-    """Given the protocol's status."""
+    """Makes the reply's body, from the error and the protocol's status."""
     statuses: Mapping[int, int] = field(default_factory=dict)
-    """Its own for ours, where they differ."""
+    """Maps our HTTP statuses to the protocol's, where they differ."""
 
 
 _OURS = ErrorShape(ErrorReply, lambda error, _: ErrorReply(error=error))
 
 
 def documented(shape: ErrorShape = _OURS) -> dict[int | str, dict[str, Any]]:
-    # Ours stay listed, or FastAPI would describe a 422 of its own.
+    # Our statuses stay listed, or FastAPI would describe a 422 of its own.
     meanings = _MEANINGS | {theirs: _MEANINGS[ours] for ours, theirs in shape.statuses.items()}
     return {status: {"model": shape.schema, "description": meaning} for status, meaning in meanings.items()}
 
@@ -64,9 +65,10 @@ def error_response(http: Request, error: RewardserveError) -> Response:
 
 
 def plain_error_response(error: RewardserveError, shape: ErrorShape = _OURS) -> Response:
-    ours = next((status for kind, status in _STATUS.items() if isinstance(error, kind)), 500)
-    status = shape.statuses.get(ours, ours)
-    return respond(shape.body(error_of(error), status), status, _HEADERS.get(ours))
+    our_status = _status_of(error)
+    status = shape.statuses.get(our_status, our_status)
+    body = shape.body(error_of(error), status)
+    return respond(body, status, _HEADERS.get(our_status))
 
 
 def handle_errors(app: FastAPI) -> None:
@@ -82,17 +84,30 @@ def handle_errors(app: FastAPI) -> None:
     async def framework(http: Request, error: HTTPException) -> Response:
         if error.status_code == 400:  # Bytes that are not UTF-8, or nesting too deep to parse.
             return error_response(http, InvalidRequest(f"the body is not valid JSON: {error.__cause__}"))
-        asked = f"{http.method} {http.scope['path']!a:.100}"
-        body = ErrorReply(error=error_of(InvalidRequest(f"{asked}: {error.detail}; /docs lists the routes")))
+        request_line = f"{http.method} {http.scope['path']!a:.100}"
+        refusal = InvalidRequest(f"{request_line}: {error.detail}; /docs lists the routes")
+        body = ErrorReply(error=error_of(refusal))
         return respond(body, error.status_code, dict(error.headers or {}))
 
 
+def _status_of(error: RewardserveError) -> int:
+    for kind, status in _STATUS.items():
+        if isinstance(error, kind):
+            return status
+    return 500
+
+
 def _explain(error: RequestValidationError) -> RewardserveError:
-    problems = [{**problem, "loc": problem["loc"][1:]} for problem in error.errors()[:5]]
+    # FastAPI starts each location with "body", which tells the caller nothing.
+    problems = [{**problem, "loc": problem["loc"][1:]} for problem in error.errors()[:_MOST_PROBLEMS_SHOWN]]
     first = problems[0]
     if first["type"] == "json_invalid":
         return InvalidRequest(f"the body is not valid JSON: {first['ctx']['error']} at character {first['loc'][0]}")
     if not isinstance(error.body, dict):
         return InvalidRequest("the body must be a JSON object, sent with Content-Type: application/json")
-    advice = "; /docs lists the fields" if any(each["type"] == "extra_forbidden" for each in problems) else ""
-    return (TooLarge if first["type"] == "too_long" else InvalidRequest)(describe(problems) + advice)
+    message = describe(problems)
+    if any(problem["type"] == "extra_forbidden" for problem in problems):
+        message += "; /docs lists the fields"
+    if first["type"] == "too_long":
+        return TooLarge(message)
+    return InvalidRequest(message)

@@ -19,9 +19,11 @@ class JsonLines(logging.Formatter):
             "message": record.getMessage(),
             **getattr(record, "fields", {}),
         }
-        if current := request_id.get():
-            line["request_id"] = current
-        if record.exc_info and (error := record.exc_info[1]):  # Without its message, which may quote a prompt.
+        current_id = request_id.get()
+        if current_id:
+            line["request_id"] = current_id
+        error = record.exc_info[1] if record.exc_info else None
+        if error:  # Its message is left out, since it may quote a prompt.
             places = [f"{frame.filename}:{frame.lineno}" for frame in traceback.extract_tb(error.__traceback__)]
             line |= {"exception": type(error).__name__, "stack": places}
         return json.dumps(line)

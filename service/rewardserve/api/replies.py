@@ -28,15 +28,22 @@ def error_of(error: RewardserveError) -> Error:
 
 
 def model_info(reward: Reward, default: str | None) -> dict[str, Any]:
-    own = reward.describe()
-    shown = {*RewardDefaults.model_fields, "mean", "std", "clip"}
-    defaults = own.get("defaults", {}) | reward.settings.model_dump(include=shown, exclude_defaults=True)
-    identity = {"name": reward.name, "default": reward.name == default, "kind": reward.kind}
-    return identity | {"fingerprint": reward.fingerprint} | own | {"defaults": defaults}
+    description = reward.describe()
+    shown_settings = {*RewardDefaults.model_fields, "mean", "std", "clip"}
+    configured = reward.settings.model_dump(include=shown_settings, exclude_defaults=True)
+    return {
+        "name": reward.name,
+        "default": reward.name == default,
+        "kind": reward.kind,
+        "fingerprint": reward.fingerprint,
+        **description,
+        "defaults": description.get("defaults", {}) | configured,
+    }
 
 
 def score_reply(scored: ScoringResult) -> ScoreReply:
-    reward, results = scored.reward, scored.results
+    reward = scored.reward
+    results = scored.results
     usage = Usage(input_tokens=results.input_tokens, computed_tokens=results.computed_tokens)
     reply = ScoreReply(
         model=reward.name, kind=reward.kind, fingerprint=reward.fingerprint, scores=scored.scores, usage=usage
@@ -46,7 +53,8 @@ def score_reply(scored: ScoringResult) -> ScoreReply:
         reply["normalize"] = "group" if scored.options.normalize == "group" else "batch"
     if scored.options.details is not False:
         reply["details"] = [_detail(result, index) for index, result in enumerate(results.items)]
-    if errors := [error_of(item.at(n)) for n, item in enumerate(results.items) if isinstance(item, ItemError)]:
+    errors = [error_of(item.at(index)) for index, item in enumerate(results.items) if isinstance(item, ItemError)]
+    if errors:
         reply["errors"] = errors
     return reply
 
@@ -68,4 +76,7 @@ def rendered_item(item: "Rendered | ItemError", index: int) -> RenderedItem | Er
 def _detail(result: ItemScore | ItemError, index: int) -> Any:
     if isinstance(result, ItemError):
         return Detail(truncated=False, error=error_of(result.at(index)))
-    return {"truncated": result.truncated, **result.detail} | ({"flag": result.flag} if result.flag else {})
+    detail = {"truncated": result.truncated, **result.detail}
+    if result.flag:
+        detail["flag"] = result.flag
+    return detail

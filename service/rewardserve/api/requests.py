@@ -41,8 +41,10 @@ class ScoreRequest(Request, Item):
     def _check(self) -> None:
         if self.items is None:
             super()._check()
-        elif misplaced := [name for name in Item.model_fields if getattr(self, name) is not None]:
-            raise ValueError(f"with items, {misplaced[0]} goes inside each item")
+            return
+        for name in Item.model_fields:
+            if getattr(self, name) is not None:
+                raise ValueError(f"with items, {name} goes inside each item")
 
     def samples(self) -> list[Sample]:
         if self.items is None:

@@ -9,14 +9,18 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel
 
 Claims = Callable[[Set[str]], bool]
-"""Whether a body with these fields is a protocol's. It enters that, with its route, in `app.state.guests[path]`."""
+"""Whether a body with these fields belongs to a protocol.
+
+To answer on another route's path, a protocol adds this test and its own route to `app.state.guests[path]`.
+"""
 
 
 class DirectRoute(APIRoute):
     """An endpoint of only `body` and `http` needs no dependencies solved. FastAPI still explains what is malformed."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        self._general, hints = super().get_route_handler(), get_type_hints(self.endpoint)
+        self._general = super().get_route_handler()
+        hints = get_type_hints(self.endpoint)
         if list(hints) != ["body", "http", "return"] or hints["return"] is not Response:
             return self._general
         self._body_type: type[BaseModel] = hints["body"]
@@ -32,12 +36,14 @@ class DirectRoute(APIRoute):
     def _read(self, http: Request, sent: bytes) -> tuple["DirectRoute", BaseModel | None]:
         """The route that the body is for, and the body if it is well formed."""
         route = self
-        if http.headers.get("content-type", "").partition(";")[0] != "application/json":
+        media_type = http.headers.get("content-type", "").partition(";")[0]
+        if media_type != "application/json":
             return route, None
         try:
             fields = json.loads(sent)
             if isinstance(fields, dict):
-                route = self._route_for(http, {name for name, value in fields.items() if value is not None})
+                present = {name for name, value in fields.items() if value is not None}
+                route = self._route_for(http, present)
             return route, route._body_type.model_validate(fields)
         except (ValueError, RecursionError):
             return route, None

@@ -18,6 +18,7 @@ from rewardserve.config import ServerOptions
 from rewardserve.errors import SetupError
 
 _BACKLOG = 16_384
+_INTERRUPTED_STATUS = 128 + signal.SIGINT  # As a shell reports it.
 
 
 def uvicorn_config(app: FastAPI) -> uvicorn.Config:
@@ -36,7 +37,7 @@ def uvicorn_config(app: FastAPI) -> uvicorn.Config:
 def handle_stop(traffic: Traffic, number: int) -> None:
     """A second Ctrl-C does not wait."""
     if traffic.closing and number == signal.SIGINT:
-        os._exit(130)
+        os._exit(_INTERRUPTED_STATUS)
     traffic.close()
 
 
@@ -51,12 +52,15 @@ class Server(uvicorn.Server):
         handle_stop(self._traffic, sig)
 
     async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or self._traffic.drained
+        should_exit = await super().on_tick(counter)
+        return should_exit or self._traffic.drained
 
 
 @contextmanager
 def in_thread(app: FastAPI, options: ServerOptions, traffic: Traffic) -> Iterator[str]:
-    url, server = listen(listener := bind(options)), Server(app, traffic)
+    listener = bind(options)
+    url = listen(listener)
+    server = Server(app, traffic)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()
     try:
@@ -68,9 +72,10 @@ def in_thread(app: FastAPI, options: ServerOptions, traffic: Traffic) -> Iterato
 
 def check_exposure(options: ServerOptions) -> None:
     try:
-        addresses = {found[4][0] for found in socket.getaddrinfo(options.host or "0.0.0.0", None)}
+        resolved = socket.getaddrinfo(options.host or "0.0.0.0", None)
     except OSError as error:
         raise SetupError(f"cannot listen on {options.host}: {error.strerror}") from None
+    addresses = {socket_address[0] for *_, socket_address in resolved}
     private = all(ipaddress.ip_address(address).is_loopback for address in addresses)
     if not (private or options.api_key or options.allow_anonymous):
         raise SetupError(
@@ -81,7 +86,8 @@ def check_exposure(options: ServerOptions) -> None:
 
 def bind(options: ServerOptions) -> socket.socket:
     check_exposure(options)
-    listener = socket.socket(socket.AF_INET6 if ":" in options.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
+    listener = socket.socket(family, proto=socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         listener.bind((options.host, options.port))
@@ -102,4 +108,6 @@ def listen(listener: socket.socket) -> str:
     allow_many_connections()
     listener.listen(_BACKLOG)
     host, port = listener.getsockname()[:2]
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    if ":" in host:  # IPv6.
+        host = f"[{host}]"
+    return f"http://{host}:{port}"

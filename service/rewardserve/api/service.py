@@ -41,14 +41,19 @@ class Service:
         policy: Policy | None,
         options: ServerOptions,
     ) -> None:
-        self.catalog, self.central, self.metrics = catalog, central, metrics
-        self.traffic, self._policy = traffic, policy
-        self.recorder = options.record and Recorder(options.record, options.record_mb * 2**20, metrics.recorded)
+        self.catalog = catalog
+        self.central = central
+        self.metrics = metrics
+        self.traffic = traffic
+        self._policy = policy
+        self.recorder: Recorder | None = None
+        if options.record:
+            self.recorder = Recorder(options.record, options.record_mb * 2**20, metrics.recorded)
         self._assumed: WeakKeyDictionary[object, Policy] = WeakKeyDictionary()
         self._failures = FailureLog(logging.getLogger(__name__))
 
     def find(self, http: Request, name: str | None, fingerprint: str | None) -> Reward:
-        """It is held until the gate has seen the request out."""
+        """The catalog holds the reward, even through a reload, until the gate has finished with the request."""
         reward = self.catalog.find(name)
         self.catalog.hold(id(http.scope["state"]), reward)
         if fingerprint not in (None, reward.fingerprint):
@@ -59,7 +64,8 @@ class Service:
 
     def find_for(self, http: Request, name: str | None = None) -> Reward:
         """For a foreign client, which can set only the URL: its query may name the model and the fingerprint."""
-        return self.find(http, http.query_params.get("model", name or None), http.query_params.get("fingerprint"))
+        query = http.query_params
+        return self.find(http, query.get("model", name or None), query.get("fingerprint"))
 
     async def score(
         self, http: Request, reward: Reward, samples: Sequence[Sample], asked: ScoreOptions
@@ -71,9 +77,8 @@ class Service:
             self.recorder.add(samples, scored)
         if scoring.has_failure_score(reward):
             items = enumerate(scored.results.items)
-            self._failures.add(
-                reward.name, scored.scores, {n: item.type for n, item in items if isinstance(item, ItemError)}
-            )
+            error_types = {index: item.type for index, item in items if isinstance(item, ItemError)}
+            self._failures.add(reward.name, scored.scores, error_types)
         return scored
 
     async def numbers(
@@ -93,7 +98,8 @@ class Service:
         return self._policy or self.own_template(reward)
 
     def own_template(self, reward: Reward) -> Policy:
-        if (renderer := getattr(reward, "renderer", None)) is None:
+        renderer = getattr(reward, "renderer", None)
+        if renderer is None:
             return Policy(None, assumed=True)
         if renderer not in self._assumed:
             self._assumed[renderer] = Policy(renderer.tokenizer, assumed=True)
@@ -102,7 +108,10 @@ class Service:
 
 def with_policy(config: Config) -> tuple[Config, Policy | None]:
     """The policy that it names, if any. A template that opens <think> counts as the flag that says so."""
-    policy = load_policy(source) if (source := config.server.policy_tokenizer) else None
-    if policy and policy.opens_think and config.flags.think_opened is None:
-        config = config.model_copy(update={"flags": config.flags.model_copy(update={"think_opened": True})})
+    if not config.server.policy_tokenizer:
+        return config, None
+    policy = load_policy(config.server.policy_tokenizer)
+    if policy.opens_think and config.flags.think_opened is None:
+        flags = config.flags.model_copy(update={"think_opened": True})
+        config = config.model_copy(update={"flags": flags})
     return config, policy

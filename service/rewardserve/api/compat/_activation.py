@@ -1,4 +1,4 @@
-"""What the peers make of a score before they give it. A raw score is the reward's own, as on `/score`."""
+"""The activations that other servers apply to a score. A raw score is the reward's own, as on `/score`."""
 
 from typing import NamedTuple
 
@@ -42,5 +42,9 @@ def labelled(reward: Reward, scores: list[float], squash: bool) -> list[Labelled
     good = reward.describe()["classes"].index("correct") if len(names) == 2 else 0
     if not squash:
         return [Labelled([names[good]], [score]) for score in scores]
-    labels = range(len(names))
-    return [Labelled(names, [p if label == good else 1 - p for label in labels]) for p in from_0_to_1(reward, scores)]
+    rows = []
+    for probability in from_0_to_1(reward, scores):
+        probabilities = [1 - probability] * len(names)
+        probabilities[good] = probability
+        rows.append(Labelled(names, probabilities))
+    return rows

@@ -60,7 +60,7 @@ class Rerank(PairOptions):
     @field_validator("documents")
     @classmethod
     def _check_texts(cls, documents: list[str | dict[str, str]]) -> list[str | dict[str, str]]:
-        if any(isinstance(each, dict) and "text" not in each for each in documents):
+        if any(isinstance(document, dict) and "text" not in document for document in documents):
             raise ValueError("only a document's text can be ranked, and each must have one")
         return documents
 
@@ -68,12 +68,15 @@ class Rerank(PairOptions):
         self, service: Service, http: Request, reward: Reward, activation: Callable[[list[float]], list[float]]
     ) -> Reranked:
         """The order is that of the raw scores, which a sigmoid can round to ties."""
-        documents = [each if isinstance(each, dict) else {"text": each} for each in self.documents]
-        texts = [each["text"] for each in documents]
+        documents = [{"text": document} if isinstance(document, str) else document for document in self.documents]
+        texts = [document["text"] for document in documents]
         scored, scores = await self.score_pairs(service, http, reward, [self.query] * len(texts), texts)
-        relevances, results = activation(scores), []
-        for index in best_first(scores, [])[: self.top_n or None]:
-            results.append(Ranked(index=index, relevance_score=relevances[index]))
+        relevances = activation(scores)
+        top_n = self.top_n or None  # 0 asks for all of them.
+        results = []
+        for index in best_first(scores, [])[:top_n]:
+            result = Ranked(index=index, relevance_score=relevances[index])
             if self.return_documents is not False:
-                results[-1]["document"] = documents[index]
+                result["document"] = documents[index]
+            results.append(result)
         return Reranked(id=str(uuid.uuid4()), model=reward.name, results=results, usage=token_usage(scored))

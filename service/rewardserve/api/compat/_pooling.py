@@ -71,12 +71,16 @@ class Input(Options):
 def _with_marked_steps(sample: Sample, reward: Reward) -> Sample:
     """vLLM's callers end each step with the checkpoint's own control token."""
     renderer = getattr(reward, "renderer", None)
-    if not renderer or not renderer.has_control_marker or sample.written != sample.last_turn["content"]:
+    if not renderer or not renderer.has_control_marker:
+        return sample
+    if sample.written != sample.last_turn["content"]:
         return sample
     *steps, rest = sample.written.split(renderer.spec.step_marker)
     if not steps:
         return sample
-    return replace(sample, completion=Steps(steps=[*steps, rest] if rest.strip() else steps))
+    if rest.strip():
+        steps.append(rest)
+    return replace(sample, completion=Steps(steps=steps))
 
 
 class Encoding(BaseModel):
@@ -125,10 +129,11 @@ def listing(scored: ScoringResult, prefix: str, data: list[dict[str, Any]]) -> R
 
 async def classified(service: Service, http: Request, reward: Reward, body: Input) -> Response:
     scored, scores = await service.numbers(http, reward, body.samples(service, reward))
-    data = [
-        {"label": names[probs.index(max(probs))], "probs": probs, "num_classes": len(probs)}
-        for names, probs in labelled(reward, scores, vllm_squashes(reward, body.use_activation))
-    ]
+    squash = vllm_squashes(reward, body.use_activation)
+    data = []
+    for names, probs in labelled(reward, scores, squash):
+        likeliest = probs.index(max(probs))
+        data.append({"label": names[likeliest], "probs": probs, "num_classes": len(probs)})
     return listing(scored, "classify", data)
 
 

@@ -46,17 +46,24 @@ class Routes:
     errors: ErrorShape
 
     def add[T](self, method: str, path: str, reply: Any, also: dict[str, Claims] | None = None) -> Callable[[T], T]:
-        """`also` has other routes' paths on which it answers the bodies that it claims."""
+        """`also` maps other routes' paths to a test of the body. This route answers there when the test passes."""
 
-        def added(endpoint: Any) -> Any:
-            shown: dict[str, Any] = {"responses": documented(self.errors), "tags": ["compatibility"]}
-            self.app.add_api_route(path, endpoint, methods=[method], response_model=reply, **shown)
+        def register(endpoint: Any) -> Any:
+            self.app.add_api_route(
+                path,
+                endpoint,
+                methods=[method],
+                response_model=reply,
+                responses=documented(self.errors),
+                tags=["compatibility"],
+            )
+            route = self.app.routes[-1]
             self.app.state.error_shapes[path] = self.errors
-            for shared, claims in (also or {}).items():
-                self.app.state.guests[shared].append((claims, self.app.routes[-1]))
+            for shared_path, claims in (also or {}).items():
+                self.app.state.guests[shared_path].append((claims, route))
             return endpoint
 
-        return added
+        return register
 
 
 def has_any(*marks: str, unless: Sequence[str] = ("prompt", "completion", "completions")) -> Claims:
@@ -67,7 +74,9 @@ def has_any(*marks: str, unless: Sequence[str] = ("prompt", "completion", "compl
 def _shape(value: Any) -> str:
     if not isinstance(value, list):
         return "<one>"
-    return "<ids>" if value and isinstance(value[0], int) else "<several>"
+    if value and isinstance(value[0], int):
+        return "<ids>"
+    return "<several>"
 
 
 Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
@@ -89,7 +98,8 @@ def is_model(reward: Reward) -> bool:
 def rendered_samples(service: Service, reward: Reward, inputs: Inputs, add_special_tokens: bool = True) -> list[Sample]:
     """A model reads them as they are. Any other reward needs the turns back, and so does dropping reasoning."""
     contents: list[Any] = list(inputs) if is_batch(inputs) else [inputs]
-    settings, reads_text = reward.settings, is_model(reward)
+    settings = reward.settings
+    reads_text = is_model(reward)
 
     def must_drop(content: str | list[int]) -> bool:
         if settings.reasoning != "drop":
@@ -101,7 +111,8 @@ def rendered_samples(service: Service, reward: Reward, inputs: Inputs, add_speci
             return Sample("", "", verbatim=Verbatim(content, add_special_tokens))
         if isinstance(content, str) and (reward.kind == "bt" or not reads_text):
             policy = service.own_template(reward) if reads_text else service.policy(reward)
-            if whole := policy.whole(content, None, as_turns=True):
+            whole = policy.whole(content, None, as_turns=True)
+            if whole:
                 return replace(whole, think_opened=None)  # The text is not the one that the policy was given.
         raise InvalidRequest(f"{reward.name} needs to know the response from the prompt: send messages, or use /score")
 
@@ -110,10 +121,10 @@ def rendered_samples(service: Service, reward: Reward, inputs: Inputs, add_speci
 
 def located[T](make: Callable[..., T], *columns: Sequence[Any]) -> list[T]:
     """As map, except that an error names its item."""
-    made = []
+    results = []
     for index, row in enumerate(zip(*columns, strict=True)):
         try:
-            made.append(make(*row))
+            results.append(make(*row))
         except ItemError as error:
             raise error.at(index) from None
-    return made
+    return results

@@ -31,7 +31,8 @@ def add_routes(app: FastAPI, service: Service) -> None:
     async def rerank(body: Rerank, http: Request, version: str) -> Response:
         reward = service.find_for(http, body.model)
         is_raw = body.use_activation is False
-        reply = await body.rank(service, http, reward, list if is_raw else partial(from_0_to_1, reward))
+        activation = list if is_raw else partial(from_0_to_1, reward)
+        reply = await body.rank(service, http, reward, activation)
         return respond({**reply, "meta": {"api_version": {"version": version}}})
 
     @routes.add("POST", "/v1/rerank", CohereReranked)

@@ -37,19 +37,25 @@ class ModelCards(TypedDict):
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
-    routes, started = Routes(app, ERRORS), int(time.time())
+    routes = Routes(app, ERRORS)
+    started = int(time.time())
 
     @routes.add("POST", "/v1/embeddings", Listing[Embedded])
     async def embeddings(body: Embeddings, http: Request) -> Response:
         """The raw score as an embedding of one number, which is how verl reads it from SGLang."""
         reward = service.find_for(http, body.model)
         scored, scores = await service.numbers(http, reward, body.samples(service, reward))
-        return listing(scored, "embd", [{"object": "embedding", "embedding": body.encoded([each])} for each in scores])
+        data = [{"object": "embedding", "embedding": body.encoded([score])} for score in scores]
+        return listing(scored, "embd", data)
 
     def card(reward: Reward) -> ModelCard:
-        name, limit = reward.name, reward.describe().get("max_length")
         return ModelCard(
-            id=name, object="model", created=started, owned_by="rewardserve", root=name, max_model_len=limit
+            id=reward.name,
+            object="model",
+            created=started,
+            owned_by="rewardserve",
+            root=reward.name,
+            max_model_len=reward.describe().get("max_length"),
         )
 
     @routes.add("GET", "/v1/models", ModelCards)

@@ -38,7 +38,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @app.post("/get_reward", response_model=Rewards, responses=documented(), tags=["compatibility"])
     async def openrlhf(body: GetReward, http: Request) -> Response:
         """For OpenRLHF's `--reward.remote_url`."""
-        reward, nothing = service.find_for(http), [None] * len(body.query)
+        reward = service.find_for(http)
         policy = service.policy(reward)
 
         def sample(query: str, prompt: str | None, label: Any) -> Sample:
@@ -48,6 +48,9 @@ def add_routes(app: FastAPI, service: Service) -> None:
             whole = policy.whole(query, reference, as_turns=reward.kind != "prm")
             return whole or rendered_samples(service, reward, query)[0]
 
-        samples = await asyncio.to_thread(located, sample, body.query, body.prompts or nothing, body.labels or nothing)
+        missing = [None] * len(body.query)
+        prompts = body.prompts or missing
+        labels = body.labels or missing
+        samples = await asyncio.to_thread(located, sample, body.query, prompts, labels)
         _, scores = await service.numbers(http, reward, samples)
         return respond(Rewards(rewards=scores, scores=scores))

@@ -82,7 +82,9 @@ class Scoring(Foreign):
             raise InvalidRequest("query and items must be all text, or all token ids")
         if len(query) * len(items) > _MOST_JOINED:
             raise TooLarge("the query is too long for so many items; split the request")
-        return [item + query if self.item_first else query + item for item in items]
+        if self.item_first:
+            return [item + query for item in items]
+        return [query + item for item in items]
 
 
 class ItemScores(TypedDict):
@@ -104,18 +106,22 @@ class SglangError(Problem):
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
-    native, versioned = Routes(app, ERRORS), Routes(app, ErrorShape(SglangError, _error, {422: 400}))
+    native = Routes(app, ERRORS)
+    versioned = Routes(app, ErrorShape(SglangError, _error, {422: 400}))
 
     def find(http: Request, name: str | None) -> Reward:
         """Its clients say "default" for no model in particular."""
-        return service.find_for(http, None if name == "default" and name not in service.catalog.rewards else name)
+        if name == "default" and name not in service.catalog.rewards:
+            name = None
+        return service.find_for(http, name)
 
     @app.put("/classify", include_in_schema=False)
     @app.put("/encode", include_in_schema=False)
     @native.add("POST", "/encode", Encoded | list[Encoded], also={"/classify": _IS_ENCODE})
     async def sglang_encode(body: Encode, http: Request) -> Response:
         """The raw score of each input."""
-        reward, inputs = find(http, body.model), body.input_ids if body.text is None else body.text
+        reward = find(http, body.model)
+        inputs = body.input_ids if body.text is None else body.text
         assert inputs is not None
         samples = rendered_samples(service, reward, inputs, body.add_special_tokens is not False)
         _, scores = await service.numbers(http, reward, samples)
@@ -133,18 +139,22 @@ def add_routes(app: FastAPI, service: Service) -> None:
         reward = find(http, body.model)
         if body.apply_softmax and len(label_names(reward)) == 1:
             raise InvalidRequest(f"apply_softmax: {reward.name} gives one number, whose softmax is always 1")
-        scored, scores = await service.numbers(http, reward, rendered_samples(service, reward, body.joined()))
+        samples = rendered_samples(service, reward, body.joined())
+        scored, scores = await service.numbers(http, reward, samples)
         rows = [row.values for row in labelled(reward, scores, body.apply_softmax)]
         return respond(ItemScores(object="scoring", model=reward.name, scores=rows, usage=token_usage(scored)))
 
     @versioned.add("POST", "/sglang/v1/rerank", list[RankedDocument])
     async def sglang_rerank(body: Rerank, http: Request) -> Response:
         """Raw scores, best first. Its body is Cohere's and its reply is not, so it cannot share `/v1/rerank`."""
+        reward = find(http, body.model)
+        reranked = await body.rank(service, http, reward, activation=list)
         ranked = []
-        for result in (await body.rank(service, http, find(http, body.model), list))["results"]:
-            ranked.append(RankedDocument(index=result["index"], score=result["relevance_score"], meta_info={}))
+        for result in reranked["results"]:
+            entry = RankedDocument(index=result["index"], score=result["relevance_score"], meta_info={})
             if "document" in result:
-                ranked[-1]["document"] = result["document"]["text"]
+                entry["document"] = result["document"]["text"]
+            ranked.append(entry)
         return respond(ranked)
 
 

@@ -26,6 +26,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     async def slime(body: Rollout, http: Request) -> Response:
         """For slime's `--rm-url`. The reply is a bare number."""
         reward = service.find_for(http)
-        sample = replace(service.policy(reward).sample(body.prompt, body.response, body.label), metadata=body.metadata)
+        sample = service.policy(reward).sample(body.prompt, body.response, body.label)
+        sample = replace(sample, metadata=body.metadata)
         _, [score] = await service.numbers(http, reward, [sample])
         return respond(score)

@@ -23,7 +23,9 @@ _ERROR_TYPES = {429: "Overloaded", 500: "Backend"}
 def _shape(value: Any) -> str:
     if not isinstance(value, list):
         return "<text>"
-    return "<batch>" if value and isinstance(value[0], list) else "<sequence>"
+    if value and isinstance(value[0], list):
+        return "<batch>"
+    return "<sequence>"
 
 
 def _check_sequence(texts: list[str]) -> list[str]:
@@ -73,8 +75,10 @@ class Predict(TeiOptions):
         return _shape(self.inputs) == "<batch>"
 
     def sequences(self) -> list[list[str]]:
-        given: Any = [self.inputs] if isinstance(self.inputs, str) else self.inputs
-        return list(given) if self.is_batch else [given]
+        inputs: Any = self.inputs
+        if isinstance(inputs, str):
+            return [[inputs]]
+        return list(inputs) if self.is_batch else [inputs]
 
 
 class Prediction(TypedDict):
@@ -112,43 +116,61 @@ class TeiError(TypedDict):
 
 def add_routes(app: FastAPI, service: Service) -> None:
     routes = Routes(app, ErrorShape(TeiError, _error, {503: 429}))
+    _add_predict(routes, service)
+    _add_rerank(routes, service)
+    _add_info(routes, service)
 
+
+def _add_predict(routes: Routes, service: Service) -> None:
     @routes.add("POST", "/predict", list[Prediction] | list[list[Prediction]])
     async def tei_predict(body: Predict, http: Request) -> Response:
         """Scores lie between 0 and 1, unless `raw_scores` is true."""
-        reward, parameters = service.find_for(http), body.parameters or Parameters()
+        reward = service.find_for(http)
+        parameters = body.parameters or Parameters()
         function = "sigmoid" if len(label_names(reward)) == 1 else "softmax"
         if parameters.function_to_apply not in (None, "none", function):
             raise InvalidRequest(f"parameters.function_to_apply: {reward.name} takes {function} or none")
 
         def sample(texts: list[str]) -> Sample:
-            return Sample(texts[0], texts[1]) if len(texts) == 2 else rendered_samples(service, reward, texts[0])[0]
+            if len(texts) == 2:
+                return Sample(texts[0], texts[1])
+            return rendered_samples(service, reward, texts[0])[0]
 
-        scores = await body.numbers(service, http, reward, list(map(sample, body.sequences())))
+        samples = [sample(texts) for texts in body.sequences()]
+        scores = await body.numbers(service, http, reward, samples)
         is_raw = body.raw_scores or parameters.function_to_apply == "none"
-        replies = [
-            [Prediction(score=values[n], label=names[n]) for n in best_first(values, [])[: parameters.top_k]]
-            for names, values in labelled(reward, scores, squash=not is_raw)
-        ]
+        replies = []
+        for names, values in labelled(reward, scores, squash=not is_raw):
+            top_labels = best_first(values, [])[: parameters.top_k]
+            replies.append([Prediction(score=values[label], label=names[label]) for label in top_labels])
         return respond(replies if body.is_batch else replies[0])
 
+
+def _add_rerank(routes: Routes, service: Service) -> None:
     @routes.add("POST", "/tei/rerank", list[RankedText], also={"/rerank": has_any("texts")})
     async def tei_rerank(body: RerankTexts, http: Request) -> Response:
         """The query is the prompt, and each text a completion. Best first."""
         reward = service.find_for(http)
-        scores = await body.numbers(service, http, reward, [Sample(body.query, text) for text in body.texts])
-        shown, ranked = scores if body.raw_scores else from_0_to_1(reward, scores), []
+        samples = [Sample(body.query, text) for text in body.texts]
+        scores = await body.numbers(service, http, reward, samples)
+        shown_scores = scores if body.raw_scores else from_0_to_1(reward, scores)
+        ranked = []
         for index in best_first(scores, []):
-            ranked.append(RankedText(index=index, score=shown[index]))
+            entry = RankedText(index=index, score=shown_scores[index])
             if body.return_text:
-                ranked[-1]["text"] = body.texts[index]
+                entry["text"] = body.texts[index]
+            ranked.append(entry)
         return respond(ranked)
 
+
+def _add_info(routes: Routes, service: Service) -> None:
     @routes.add("GET", "/info", Info)
     async def tei_info(http: Request) -> Response:
         """What TEI's clients ask before they score."""
         reward = service.find_for(http)
-        facts, names = reward.describe(), label_names(reward)
+        facts = reward.describe()
+        names = label_names(reward)
+        model_type = "reranker" if len(names) == 1 else "classifier"
         labels = {
             "id2label": {str(label): name for label, name in enumerate(names)},
             "label2id": {name: label for label, name in enumerate(names)},
@@ -157,7 +179,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
             model_id=reward.name,
             served_model_name=reward.name,
             model_dtype=facts.get("dtype"),
-            model_type={"reranker" if len(names) == 1 else "classifier": labels},
+            model_type={model_type: labels},
             max_input_length=facts.get("max_length"),
             max_client_batch_size=MAX_ITEMS,
             auto_truncate=reward.settings.truncate not in (None, "error"),

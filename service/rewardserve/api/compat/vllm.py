@@ -50,10 +50,13 @@ class Pairs(PairOptions):
     """Or `items`, `text_2` or `data_2`."""
 
     def columns(self) -> tuple[list[str], list[str]]:
-        queries, documents = ([side] if isinstance(side, str) else side for side in (self.queries, self.documents))
-        if len(queries) not in (1, len(documents)):
+        queries = _as_list(self.queries)
+        documents = _as_list(self.documents)
+        if len(queries) == 1:
+            return queries * len(documents), documents
+        if len(queries) != len(documents):
             raise InvalidRequest(f"give one query, or one for each of the {len(documents)} documents")
-        return queries * len(documents) if len(queries) == 1 else queries, documents
+        return queries, documents
 
 
 class PairScore(TypedDict):
@@ -74,12 +77,9 @@ def add_routes(app: FastAPI, service: Service) -> None:
     async def pooling(body: Pooling, http: Request) -> Response:
         """A row for each step or token, from a model that scores those, and otherwise a vector as in `/classify`."""
         reward = service.find_for(http, body.model)
-        tasks = _tasks(reward)
-        if (task := body.task or tasks[0]) not in tasks:
-            raise InvalidRequest(f"task: {reward.name} does {' and '.join(tasks)}")
-        read = _vectors if task == "classify" else _score_rows if reward.kind == "bt" else _head_rows
-        scored, data = await read(service, http, reward, body)
-        return listing(scored, "pool", [{"object": "pooling", "data": body.encoded(each)} for each in data])
+        scored, outputs = await _pool(service, http, reward, body)
+        data = [{"object": "pooling", "data": body.encoded(output)} for output in outputs]
+        return listing(scored, "pool", data)
 
     @routes.add("POST", "/v1/score", Listing[PairScore], also={"/score": has_any(*_QUERIES)})
     async def vllm_score(body: Pairs, http: Request) -> Response:
@@ -97,6 +97,10 @@ def add_routes(app: FastAPI, service: Service) -> None:
         return respond(await body.rank(service, http, reward, activation))
 
 
+def _as_list(texts: str | list[str]) -> list[str]:
+    return [texts] if isinstance(texts, str) else texts
+
+
 def _tasks(reward: Reward) -> list[str]:
     """The first is the default."""
     if is_model(reward) and reward.kind != "bt":
@@ -106,34 +110,54 @@ def _tasks(reward: Reward) -> list[str]:
     return ["classify"]
 
 
+async def _pool(service: Service, http: Request, reward: Reward, body: Pooling) -> tuple[ScoringResult, list[Any]]:
+    tasks = _tasks(reward)
+    task = body.task or tasks[0]
+    if task not in tasks:
+        raise InvalidRequest(f"task: {reward.name} does {' and '.join(tasks)}")
+    if task == "classify":
+        return await _vectors(service, http, reward, body)
+    if reward.kind == "bt":
+        return await _score_rows(service, http, reward, body)
+    return await _head_rows(service, http, reward, body)
+
+
 async def _vectors(service: Service, http: Request, reward: Reward, body: Pooling) -> tuple[ScoringResult, list[Any]]:
     scored, scores = await service.numbers(http, reward, body.samples(service, reward))
-    return scored, [row.values for row in labelled(reward, scores, vllm_squashes(reward, body.use_activation))]
+    squash = vllm_squashes(reward, body.use_activation)
+    return scored, [row.values for row in labelled(reward, scores, squash)]
 
 
 async def _score_rows(
     service: Service, http: Request, reward: Reward, body: Pooling
 ) -> tuple[ScoringResult, list[Any]]:
     """A bt's last row is its score, so the rows are on its scale, and a failure score is one row."""
-    scored, scores = await service.numbers(http, reward, _at_every_token(body.samples(service, reward)))
-    settings, squash = reward.settings, vllm_squashes(reward, body.use_activation)
+    samples = _at_every_token(body.samples(service, reward))
+    scored, scores = await service.numbers(http, reward, samples)
+    settings = reward.settings
     lowest, highest = settings.clip or (-np.inf, np.inf)
 
     def rows(item: ItemScore | ItemError, score: float) -> Any:
         if isinstance(item, ItemError):
             return np.array([[score]])
-        return np.clip((np.asarray(item.outputs, np.float64) - settings.mean) / settings.std, lowest, highest)
+        scaled = (np.asarray(item.outputs, np.float64) - settings.mean) / settings.std
+        return np.clip(scaled, lowest, highest)
 
     data = list(map(rows, scored.results.items, scores))
-    return scored, list(map(sigmoid, data)) if squash else data
+    if vllm_squashes(reward, body.use_activation):
+        return scored, list(map(sigmoid, data))
+    return scored, data
 
 
 async def _head_rows(service: Service, http: Request, reward: Reward, body: Pooling) -> tuple[ScoringResult, list[Any]]:
     asked = ScoreOptions(on_error="fail", details=False, normalize="none", truncate="error")
-    scored = await service.score(http, reward, _at_every_token(body.samples(service, reward)), asked)
-    squash = softmax if reward.kind == "prm" else sigmoid
+    samples = _at_every_token(body.samples(service, reward))
+    scored = await service.score(http, reward, samples, asked)
     rows = [np.ascontiguousarray(item.outputs) for item in scored.results.items if isinstance(item, ItemScore)]
-    return scored, rows if body.use_activation is False else list(map(squash, rows))
+    if body.use_activation is False:
+        return scored, rows
+    squash = softmax if reward.kind == "prm" else sigmoid
+    return scored, list(map(squash, rows))
 
 
 def _at_every_token(samples: list[Sample]) -> list[Sample]:

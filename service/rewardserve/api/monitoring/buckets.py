@@ -11,7 +11,9 @@ from itertools import accumulate, pairwise
 
 _MOST_BUCKETS = 64
 # With these, no quotient overflows.
-_LARGEST, _NARROWEST = 2.0**100, 2.0**-100
+_LARGEST = 2.0**100
+_NARROWEST = 2.0**-100
+_BUCKETS_IN_CLOSEST_GAP = 16
 
 
 class Buckets:
@@ -34,7 +36,10 @@ class Buckets:
 
 
 def cumulative(counts: Mapping[float, float]) -> list[tuple[float, float]]:
-    """Each edge with the number of scores up to it. `counts` is all processes', so it fits no narrower than any's."""
+    """Each edge with the number of scores up to it.
+
+    `counts` covers all processes, so the width that fits it is at least as wide as any one process's.
+    """
     width = _fitting_width(counts)
     merged: Counter[float] = Counter()
     for edge, count in counts.items():
@@ -42,7 +47,8 @@ def cumulative(counts: Mapping[float, float]) -> list[tuple[float, float]]:
         merged[upper] += int(count)
         merged[upper - width] += 0  # Or else Prometheus would spread its scores over the gap below.
     edges = sorted(merged)
-    return list(zip(edges, accumulate(merged[edge] for edge in edges), strict=True))
+    totals = accumulate(merged[edge] for edge in edges)
+    return list(zip(edges, totals, strict=True))
 
 
 def _upper_edge(score: float, width: float) -> float:
@@ -50,8 +56,10 @@ def _upper_edge(score: float, width: float) -> float:
 
 
 def _fitting_width(edges: Collection[float]) -> float:
-    closest = min((high - low for low, high in pairwise(sorted(edges))), default=1)
-    width = 2.0 ** math.floor(math.log2(max(closest / 16, _NARROWEST)))
+    gaps = (high - low for low, high in pairwise(sorted(edges)))
+    closest = min(gaps, default=1)
+    finest = max(closest / _BUCKETS_IN_CLOSEST_GAP, _NARROWEST)
+    width = 2.0 ** math.floor(math.log2(finest))
     while len({_upper_edge(edge, width) for edge in edges}) > _MOST_BUCKETS:
         width *= 2
     return width

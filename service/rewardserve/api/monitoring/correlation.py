@@ -11,7 +11,7 @@ _MOST_GROUPS = 4096
 
 
 class Sums(NamedTuple):
-    """Of deviations from each group's mean. Those of several processes can be added."""
+    """Sums over the deviations from each group's mean. Those of several processes can be added."""
 
     freedom: float = 0
     """The degrees of freedom."""
@@ -21,7 +21,9 @@ class Sums(NamedTuple):
 
     @property
     def spread(self) -> float:
-        return math.sqrt(self.scores_squared / self.freedom) if self.freedom else math.nan
+        if not self.freedom:
+            return math.nan
+        return math.sqrt(self.scores_squared / self.freedom)
 
     @property
     def correlation(self) -> float:
@@ -42,16 +44,18 @@ class RunningSums:
         freedom, scores_squared, lengths_squared, products = self.sums
         for score, length in scores_and_lengths:
             size = min(size + 1, _RECENT)
-            higher, longer = score - mean_score, length - mean_length
-            mean_score += higher / size
-            mean_length += longer / size
+            score_deviation = score - mean_score
+            length_deviation = length - mean_length
+            mean_score += score_deviation / size
+            mean_length += length_deviation / size
             if size == 1:
                 continue
-            kept, weight = min(1, (_RECENT - 1) / (freedom or 1)), 1 - 1 / size
-            freedom = kept * freedom + 1
-            scores_squared = kept * scores_squared + weight * higher * higher
-            lengths_squared = kept * lengths_squared + weight * longer * longer
-            products = kept * products + weight * higher * longer
+            decay = min(1, (_RECENT - 1) / (freedom or 1))
+            weight = 1 - 1 / size
+            freedom = decay * freedom + 1
+            scores_squared = decay * scores_squared + weight * score_deviation * score_deviation
+            lengths_squared = decay * lengths_squared + weight * length_deviation * length_deviation
+            products = decay * products + weight * score_deviation * length_deviation
         if not math.isfinite(scores_squared):  # An infinity would never fade.
             return
         self.sums = Sums(freedom, scores_squared, lengths_squared, products)

@@ -44,10 +44,12 @@ class Metrics:
             os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(folder)
             pid = os.getpid()  # The library would ask the kernel at each update.
             values.ValueClass = values.MultiProcessValue(lambda: pid)
-        self._folder, self._registry = folder, CollectorRegistry()
+        self._folder = folder
+        self._registry = CollectorRegistry()
         self._process = ProcessCollector(pid=lambda: engine_pid or "self", registry=None)
         disable_created_metrics()
-        counter, histogram = partial(self._series, Counter), partial(self._series, Histogram)
+        counter = partial(self._series, Counter)
+        histogram = partial(self._series, Histogram)
 
         self._requests = counter("requests", "Requests answered.", ["route", "status"])
         self._seconds = histogram("request_seconds", "Time to answer a request.", ["route"], buckets=_SECONDS)
@@ -84,12 +86,14 @@ class Metrics:
         files = []
         for file in self._folder.glob("*.db"):
             with suppress(FileNotFoundError):  # A dead front's recent sums are deleted.
-                files += [str(file)] if file.stat().st_size else []
+                if file.stat().st_size:
+                    files.append(str(file))
         return list(MultiProcessCollector.merge(files))
 
     def _series(self, kind: Any, *definition: Any, **options: Any) -> Callable[..., Any]:
         """Gives a metric's series by its labels' values. The library's own look-up is slower than the update."""
-        return cache(kind(*definition, namespace="rewardserve", registry=self._registry, **options).labels)
+        metric = kind(*definition, namespace="rewardserve", registry=self._registry, **options)
+        return cache(metric.labels)
 
     def request(self, route: str, status: int, seconds: float, error: str | None) -> None:
         if error:

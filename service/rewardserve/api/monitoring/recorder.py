@@ -26,7 +26,9 @@ log = logging.getLogger(__name__)
 _OWN_FILES = "rollouts-????????T??????-????????.jsonl"
 _FILES_IN_LIMIT = 64
 _MOST_WAITING_BYTES = 2**28
-_WRITE_SECONDS, _CLOSE_SECONDS = 0.25, 10
+_WRITE_BUFFER_BYTES = 2**17
+_WRITE_SECONDS = 0.25
+_CLOSE_SECONDS = 10
 
 
 def check_folder(options: ServerOptions) -> None:
@@ -45,10 +47,12 @@ class Recorder:
 
     def __init__(self, folder: Path, most_bytes: int, count: Callable[[str, int], None]) -> None:
         """`count` gets "written" or "dropped", and a number of rollouts."""
-        self._files, self._count = _Files(folder, most_bytes), count
+        self._files = _Files(folder, most_bytes)
+        self._count = count
         self._waiting: deque[bytes] = deque()
         self._bytes_in = self._bytes_out = 0  # Each has one writer, and so needs no lock.
-        self._closing, self._failing = threading.Event(), False
+        self._closing = threading.Event()
+        self._failing = False
         self._thread = threading.Thread(target=self._keep_writing, name="recorder", daemon=True)
         self._thread.start()
 
@@ -60,9 +64,9 @@ class Recorder:
         self._thread.join(_CLOSE_SECONDS)
 
     def _enqueue(self, samples: Sequence[Sample], scored: ScoringResult) -> None:
-        most = self._bytes_out + _MOST_WAITING_BYTES
+        most_bytes_in = self._bytes_out + _MOST_WAITING_BYTES
         for done, row in enumerate(_rows(samples, scored)):
-            if self._bytes_in > most:
+            if self._bytes_in > most_bytes_in:
                 self._count("dropped", len(samples) - done)
                 return
             line = _dumped(row, orjson.OPT_APPEND_NEWLINE)
@@ -77,15 +81,17 @@ class Recorder:
                 self._write(lines)
 
     def _batches(self, count: int) -> Iterator[list[bytes]]:
-        """Of about one file each, at most."""
-        lines, size = [], 0
-        for left in reversed(range(count)):
+        """Takes `count` waiting lines, in batches that are at most about one file long."""
+        lines = []
+        size = 0
+        for remaining in reversed(range(count)):
             lines.append(self._waiting.popleft())
             size += len(lines[-1])
-            if size >= self._files.file_bytes or not left:
+            if size >= self._files.file_bytes or remaining == 0:
                 yield lines
                 self._bytes_out += size
-                lines, size = [], 0
+                lines = []
+                size = 0
 
     def _write(self, lines: list[bytes]) -> None:
         try:
@@ -94,18 +100,20 @@ class Recorder:
             if not self._failing:
                 log.warning("rollouts are not being recorded: %s", error)
             self._failing = True
+            self._count("dropped", len(lines))
         else:
             self._failing = False
-        self._count("dropped" if self._failing else "written", len(lines))
+            self._count("written", len(lines))
 
 
 class _Files:
     """Each process appends to files of its own. Any of them deletes the folder's oldest, to stay within the limit."""
 
     def __init__(self, folder: Path, most_bytes: int) -> None:
-        self._folder, self._most_bytes = folder.absolute(), most_bytes
+        self._folder = folder.absolute()
+        self._most_bytes = most_bytes
         self.file_bytes = most_bytes // _FILES_IN_LIMIT
-        self._current, self._written = self._new_name(), 0
+        self._start_file()
 
     def append(self, lines: list[bytes]) -> None:
         """All of them or none, since half a line would make the file unreadable."""
@@ -113,23 +121,25 @@ class _Files:
         if size > self._most_bytes // 2:
             raise OSError(f"{size} bytes at once are too many for record_mb")
         if self._written >= self.file_bytes:
-            self._current, self._written = self._new_name(), 0
+            self._start_file()
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._make_room(size)
-        before = self._current.stat().st_size if self._current.exists() else 0
+        size_before = self._current.stat().st_size if self._current.exists() else 0
         try:
-            with self._current.open("ab", buffering=2**17) as file:
+            with self._current.open("ab", buffering=_WRITE_BUFFER_BYTES) as file:
                 file.writelines(lines)
         except OSError:
-            if before:
-                os.truncate(self._current, before)
+            if size_before:
+                os.truncate(self._current, size_before)
             else:
                 self._current.unlink(missing_ok=True)
             raise
         self._written += size
 
-    def _new_name(self) -> Path:
-        return self._folder / f"rollouts-{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(4)}.jsonl"
+    def _start_file(self) -> None:
+        name = f"rollouts-{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(4)}.jsonl"
+        self._current = self._folder / name
+        self._written = 0
 
     def _make_room(self, needed: int) -> None:
         files = []
@@ -146,13 +156,16 @@ class _Files:
 
 def _rows(samples: Sequence[Sample], scored: ScoringResult) -> Iterator[dict[str, Any]]:
     """Every row has every column, so that a reader which infers them from the first rows finds them all."""
-    time, name, fingerprint = datetime.now(UTC), scored.reward.name, scored.reward.fingerprint
+    time = datetime.now(UTC)
+    name = scored.reward.name
+    fingerprint = scored.reward.fingerprint
     previous = prompt = None
     for sample, item, score in zip(samples, scored.results.items, scored.scores, strict=True):
         if sample.prompt is not previous:  # The completions of one prompt share its object.
-            previous, prompt = sample.prompt, orjson.Fragment(_dumped(sample.prompt))
+            previous = sample.prompt
+            prompt = orjson.Fragment(_dumped(sample.prompt))
         detail = item.detail if isinstance(item, ItemScore) else {}
-        yield {
+        row: dict[str, Any] = {
             "time": time,
             "model": name,
             "fingerprint": fingerprint,
@@ -161,14 +174,17 @@ def _rows(samples: Sequence[Sample], scored: ScoringResult) -> Iterator[dict[str
             "parts": detail.get("parts"),
             "route": detail.get("route"),
             "length": sample.length,
-            "prompt": None if sample.verbatim else prompt,
-            "completion": None if sample.verbatim else sample.completion,
-            "rendered": sample.verbatim and sample.verbatim.content,
+            "prompt": prompt,
+            "completion": sample.completion,
+            "rendered": None,
             "tools": sample.tools,
             "chat_template_kwargs": sample.chat_template_kwargs,
             "reference": sample.reference,
             "metadata": sample.metadata,
         }
+        if sample.verbatim:
+            row.update(prompt=None, completion=None, rendered=sample.verbatim.content)
+        yield row
 
 
 def _dumped(value: Any, option: int | None = None) -> bytes:
@@ -181,7 +197,9 @@ def _dumped(value: Any, option: int | None = None) -> bytes:
 def _as_json(value: Any) -> Any:
     if isinstance(value, Message):
         return value.turn
-    return {"steps": value.steps} if isinstance(value, Steps) else float(value)
+    if isinstance(value, Steps):
+        return {"steps": value.steps}
+    return float(value)
 
 
 def _readable(value: Any) -> Any:

@@ -36,23 +36,26 @@ class ScoreMetrics:
         scored = [(sample, item) for sample, item in zip(samples, items, strict=True) if isinstance(item, ItemScore)]
         self.add_scores(model, "", [item.value for _, item in scored])
         self._clipped(model).inc(sum(item.clipped for _, item in scored))
-        by_prompt, previous, prompt = defaultdict(list), None, None
+        by_prompt = defaultdict(list)
+        previous = prompt_hash = None
         for sample, item in scored:
             if sample.prompt is not previous:  # The completions of one prompt share its object.
-                previous, prompt = sample.prompt, _prompt_hash(sample)
+                previous = sample.prompt
+                prompt_hash = _prompt_hash(sample)
             length = sample.length
             if length is not None:
                 self._lengths(model).observe(length)
-            by_prompt[prompt].append((item.value, length or 0))
-        for prompt, scores_and_lengths in by_prompt.items():
+            by_prompt[prompt_hash].append((item.value, length or 0))
+        for prompt_hash, scores_and_lengths in by_prompt.items():
             self._running[model, "all"].add(None, scores_and_lengths)
-            if prompt is not None:
-                self._running[model, "prompt"].add(prompt, scores_and_lengths)
-        if not self._publishing:  # Later and at once, since it takes longer than all of the above.
+            if prompt_hash is not None:
+                self._running[model, "prompt"].add(prompt_hash, scores_and_lengths)
+        # Publishing takes longer than all of the above, so it is done later, for many requests at once.
+        if not self._publishing:
             self._publishing = asyncio.get_running_loop().call_later(_PUBLISH_SECONDS, self.publish)
 
     def add_scores(self, model: str, route: str, scores: list[float]) -> None:
-        """To the histogram alone."""
+        """Counts them in the histogram, and in no other metric."""
         buckets = self._buckets[model, route]
         for score in scores:
             self._counts(model, route, buckets.edge_for(score)).inc()
@@ -67,7 +70,9 @@ class ScoreMetrics:
 
 def with_raw_series_derived(families: Iterable[Metric]) -> list[Metric]:
     by_name = {family.name: family for family in families}
-    counts, totals, sums = (by_name.pop(f"rewardserve_raw_{name}", None) for name in ("counts", "totals", "sums"))
+    counts = by_name.pop("rewardserve_raw_counts", None)
+    totals = by_name.pop("rewardserve_raw_totals", None)
+    sums = by_name.pop("rewardserve_raw_sums", None)
     return [*by_name.values(), *_histograms(counts, totals), *_gauges(sums)]
 
 
@@ -81,8 +86,11 @@ def _prompt_hash(sample: Sample) -> int | None:
 def _table(family: Metric | None, first: str, second: str, third: str = "") -> dict[tuple[str, str], dict[str, float]]:
     """Its values by the first two labels, and then by the third."""
     table: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
-    for sample in family.samples if family else ():
-        table[sample.labels[first], sample.labels[second]][sample.labels.get(third, "")] = sample.value
+    if family is None:
+        return table
+    for sample in family.samples:
+        row = table[sample.labels[first], sample.labels[second]]
+        row[sample.labels.get(third, "")] = sample.value
     return table
 
 
@@ -91,12 +99,17 @@ def _histograms(counts: Metric | None, totals: Metric | None) -> Iterator[Metric
     of_routes = Metric("rewardserve_route_score", "A route reward's scores.", "histogram")
     total_of = _table(totals, "model", "route")
     for (model, route), by_edge in _table(counts, "model", "route", "edge").items():
-        family, labels = (of_routes, {"model": model, "route": route}) if route else (of_rewards, {"model": model})
+        family = of_rewards
+        labels = {"model": model}
+        if route:
+            family = of_routes
+            labels["route"] = route
         buckets = cumulative({float(edge): count for edge, count in by_edge.items()})
         for edge, count in buckets:
             family.add_sample(f"{family.name}_bucket", labels | {"le": repr(edge)}, count)
-        family.add_sample(f"{family.name}_bucket", labels | {"le": "+Inf"}, buckets[-1][1])
-        family.add_sample(f"{family.name}_count", labels, buckets[-1][1])
+        _, total_count = buckets[-1]
+        family.add_sample(f"{family.name}_bucket", labels | {"le": "+Inf"}, total_count)
+        family.add_sample(f"{family.name}_count", labels, total_count)
         family.add_sample(f"{family.name}_sum", labels, total_of[model, route].get("", 0))
     yield from (of_rewards, of_routes)
 
@@ -105,7 +118,8 @@ def _gauges(sums: Metric | None) -> Iterator[Metric]:
     labels = ["model", "among"]
     spread = GaugeMetricFamily("rewardserve_score_spread", "The standard deviation of recent scores.", labels=labels)
     correlation = GaugeMetricFamily("rewardserve_length_correlation", "Of recent scores with length.", labels=labels)
-    for values, fields in _table(sums, "model", "among", "field").items():
-        spread.add_metric(values, Sums(**fields).spread)
-        correlation.add_metric(values, Sums(**fields).correlation)
+    for label_values, fields in _table(sums, "model", "among", "field").items():
+        recent = Sums(**fields)
+        spread.add_metric(label_values, recent.spread)
+        correlation.add_metric(label_values, recent.correlation)
     yield from (spread, correlation)
