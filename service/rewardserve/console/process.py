@@ -2,11 +2,15 @@
 
 import logging
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rewardserve.errors import RewardserveError
+
+_SIGNAL_STATUS_BASE = 128
+"""A shell reports a process that a signal has ended as this plus the signal's number."""
 
 
 @contextmanager
@@ -22,6 +26,7 @@ def command(program: str) -> Iterator[None]:
     except RewardserveError as error:
         sys.exit(f"{program}: error: {error}")
     except BrokenPipeError:  # As with `| head`.
-        os._exit(141)
+        os._exit(_SIGNAL_STATUS_BASE + signal.SIGPIPE)
     except KeyboardInterrupt:
-        os._exit(130)  # A normal exit would wait for the model's thread, perhaps through a long download.
+        # A normal exit would wait for the model's thread, perhaps through a long download.
+        os._exit(_SIGNAL_STATUS_BASE + signal.SIGINT)

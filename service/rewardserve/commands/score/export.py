@@ -38,10 +38,13 @@ class Export:
     def __init__(self, wanted: ExportOptions, rewards: list[ModelInfo], options: dict[str, Any]) -> None:
         """`rewards` are the one that scores, and then its parts."""
         for reward in rewards:
-            if reward["kind"] in get_args(Kind) and (reward["defaults"] | options).get("truncate") == "completion":
+            settings = reward["defaults"] | options
+            if reward["kind"] in get_args(Kind) and settings.get("truncate") == "completion":
                 raise SetupError("a completion that was cut would be exported unread; give --truncate error or prompt")
-        self._wanted, self._least = wanted, least_score(wanted, rewards)
-        self._reading = ScoreOptions(think_opened=(rewards[0]["defaults"] | options).get("think_opened"))
+        self._wanted = wanted
+        self._least_score = least_score(wanted, rewards)
+        top_settings = rewards[0]["defaults"] | options
+        self._reading = ScoreOptions(think_opened=top_settings.get("think_opened"))
         self._optional_columns: dict[str, Any] = {}
         """With their empty values. `datasets` wants a column in every row or in none."""
         self._spool = sqlite3.connect("")
@@ -55,7 +58,8 @@ class Export:
         if isinstance(item, str) or all(score is None for score in scores):
             return
         samples = as_read(Item.model_validate(item).samples(), self._reading)
-        candidates = [self._candidate(*pair) for pair in zip(samples, scores, strict=True) if pair[1] is not None]
+        scored = zip(samples, scores, strict=True)
+        candidates = [self._candidate(sample, score) for sample, score in scored if score is not None]
         first = samples[0]
         key = task_key(first)
         prompt = pickle.dumps(self._prompt_columns(first))
@@ -70,21 +74,26 @@ class Export:
         for file, rows_of in ((self._wanted.sft, self._sft), (self._wanted.preferences, self._preference)):
             if file:
                 rows = (prompt | row for prompt, candidates in self._groups() for row in rows_of(candidates))
-                log.info("%s: %d rows from %d prompts", file, _write_whole(file, rows), prompts)
+                written = _write_whole(file, rows)
+                log.info("%s: %d rows from %d prompts", file, written, prompts)
 
     def close(self) -> None:
         self._spool.close()
 
     def _candidate(self, sample: Sample, score: float) -> _Candidate:
         """One that is empty, or ends inside its reasoning, is no answer to learn from, whatever it scores."""
-        has_answer = bool(sample.parts.answer.strip()) or "tool_calls" in sample.last_turn
-        has_answer = has_answer or sample.last_turn["content"].rstrip().endswith("</tool_call>")
-        return _Candidate(score, sample.replies, has_answer and score >= self._least)
+        has_answer = (
+            bool(sample.parts.answer.strip())
+            or "tool_calls" in sample.last_turn
+            or sample.last_turn["content"].rstrip().endswith("</tool_call>")
+        )
+        return _Candidate(score, sample.replies, has_answer and score >= self._least_score)
 
     def _prompt_columns(self, sample: Sample) -> Row:
         columns: Row = {"prompt": as_turns(sample.prompt, "user")}
         if sample.tools:  # As text, since Arrow would give every tool all the others' parameters.
-            columns["tools"], self._optional_columns["tools"] = json.dumps(sample.tools), "[]"
+            columns["tools"] = json.dumps(sample.tools)
+            self._optional_columns["tools"] = "[]"
         if sample.chat_template_kwargs:
             columns["chat_template_kwargs"] = sample.chat_template_kwargs
             self._optional_columns["chat_template_kwargs"] = {}
@@ -94,29 +103,46 @@ class Export:
         """In the order of each prompt's first row."""
         query = "SELECT key, columns, candidates FROM prompts CROSS JOIN candidates USING (key)"
         query += " ORDER BY number, candidates.rowid"
-        for (_, pickled), rows in groupby(self._spool.execute(query), itemgetter(0, 1)):
-            columns = pickle.loads(pickled)
+        for (_, pickled_columns), rows in groupby(self._spool.execute(query), itemgetter(0, 1)):
+            columns = pickle.loads(pickled_columns)
             lacking = {name: empty for name, empty in self._optional_columns.items() if name not in columns}
-            yield columns | lacking, [candidate for *_, own in rows for candidate in pickle.loads(own)]
+            candidates = []
+            for *_, pickled_candidates in rows:
+                candidates += pickle.loads(pickled_candidates)
+            yield columns | lacking, candidates
 
     def _sft(self, candidates: list[_Candidate]) -> Iterator[Row]:
+        kept = _acceptable(candidates)
+        if self._wanted.keep == "best":
+            kept = kept[:1]
         seen = set()
-        for candidate in _acceptable(candidates)[: 1 if self._wanted.keep == "best" else None]:
-            if (text := repr(candidate.turns)) not in seen:
+        for candidate in kept:
+            text = repr(candidate.turns)
+            if text not in seen:
                 seen.add(text)
                 yield {"completion": candidate.turns, "score": float(candidate.score)}
 
     def _preference(self, candidates: list[_Candidate]) -> Iterator[Row]:
-        for best in _acceptable(candidates)[:1]:
-            others = [candidate for candidate in candidates if candidate.turns and candidate.turns != best.turns]
-            worst = min(others, key=attrgetter("score"), default=best)
-            if best.score > worst.score and best.score - worst.score >= self._wanted.min_margin:
-                scores = {"chosen_score": float(best.score), "rejected_score": float(worst.score)}
-                yield {"chosen": best.turns, "rejected": worst.turns} | scores
+        acceptable = _acceptable(candidates)
+        if not acceptable:
+            return
+        best = acceptable[0]
+        others = [candidate for candidate in candidates if candidate.turns and candidate.turns != best.turns]
+        worst = min(others, key=attrgetter("score"), default=best)
+        if best.score > worst.score and best.score - worst.score >= self._wanted.min_margin:
+            yield {
+                "chosen": best.turns,
+                "rejected": worst.turns,
+                "chosen_score": float(best.score),
+                "rejected_score": float(worst.score),
+            }
 
 
 def least_score(wanted: ExportOptions, rewards: list[ModelInfo]) -> float:
-    """The best of a group may be wrong. So where a reward can say that, it must be known which scores do."""
+    """The lowest acceptable score.
+
+    The best of a group may still be wrong. So a reward that can tell right from wrong needs a threshold.
+    """
     if wanted.min_score is not None:
         return wanted.min_score
     top = rewards[0]
@@ -129,12 +155,14 @@ def least_score(wanted: ExportOptions, rewards: list[ModelInfo]) -> float:
 
 def _acceptable(candidates: list[_Candidate]) -> list[_Candidate]:
     """Best first, and ties in the file's order."""
-    return sorted((each for each in candidates if each.is_acceptable), key=attrgetter("score"), reverse=True)
+    acceptable = [candidate for candidate in candidates if candidate.is_acceptable]
+    return sorted(acceptable, key=attrgetter("score"), reverse=True)
 
 
 def _write_whole(file: Path, rows: Iterable[Row]) -> int:
     """The file appears only once it has every row. Gives their number."""
-    unfinished, count = file.with_name(f"{file.name}.unfinished"), 0
+    unfinished = file.with_name(f"{file.name}.unfinished")
+    count = 0
     try:
         with unfinished.open("w", encoding="utf-8") as lines:
             for row in rows:

@@ -34,11 +34,14 @@ class Stamp:
 
     def text(self, fingerprint: str | None = None) -> str:
         options = self.options | {"fingerprint": fingerprint or self.options["fingerprint"]}
-        digest = hashlib.sha256(json.dumps([options, self.renamed], sort_keys=True).encode()).hexdigest()[:6]
+        settings = json.dumps([options, self.renamed], sort_keys=True)
+        digest = hashlib.sha256(settings.encode()).hexdigest()[:6]
         return f"{self.model}@{options['fingerprint']}/{digest}"
 
     def differs_only_in_fingerprint(self, other: str) -> bool:
-        return other == self.text(other.rpartition("@")[2].partition("/")[0])
+        _, _, after_model = other.rpartition("@")
+        fingerprint, _, _ = after_model.partition("/")
+        return other == self.text(fingerprint)
 
 
 class Done(NamedTuple):
@@ -51,10 +54,12 @@ class Done(NamedTuple):
 class Output:
     def __init__(self, path: Path | None, stamp: Stamp) -> None:
         """With no `path`, the rows go to stdout."""
-        self._path, self._stamp, self._scored_by = path, stamp, stamp.text()
+        self._path = path
+        self._stamp = stamp
+        self._scored_by = stamp.text()
         self._is_stored = path is not None and (path.is_file() or not path.exists())  # As against a pipe.
         try:
-            self._file: IO[bytes] = path.open("a+b" if self._is_stored else "ab") if path else sys.stdout.buffer
+            self._file = self._open()
         except OSError as error:
             raise self._failure(error) from None
 
@@ -75,7 +80,7 @@ class Output:
                 self._file.close()
 
     def write(self, record: Record, added: Row) -> None:
-        """A column of the row's own is never overwritten."""
+        """A column that the input row already has is never overwritten."""
         columns = {_free_name(name, record.stored): value for name, value in added.items()}
         columns[_free_name("scored_by", record.stored)] = self._scored_by
         try:
@@ -85,7 +90,7 @@ class Output:
             raise self._failure(error) from None
 
     def read_done(self, records: Iterator[Record]) -> Done:
-        """Checks the rows that it has against the input's, and drops a last line that an interruption cut off."""
+        """Checks the stored rows against the input's, and drops a last line that an interruption cut off."""
         if not self._is_stored:
             return Done()
         done = bad = unsure = length = 0
@@ -94,15 +99,17 @@ class Output:
             for line in self._file:
                 if not line.endswith(b"\n") and done:
                     break
-                row, [record] = json.loads(line), islice(records, 1)
-                if json.dumps({name: row[name] for name in record.stored}) != json.dumps(record.stored, default=str):
+                row = json.loads(line)
+                [record] = islice(records, 1)  # A ValueError if the input has ended.
+                if not _has_columns_of(record, row):
                     raise ValueError
-                done, bad, length = done + 1, bad + (_free_name("error", record.stored) in row), length + len(line)
-                if (earlier := row[_free_name("scored_by", record.stored)]) != self._scored_by:
-                    if not self._stamp.differs_only_in_fingerprint(earlier):
-                        raise SetupError(
-                            f"{self._path} was scored by {earlier}, and this is {self._scored_by}; {_ADVICE}"
-                        )
+                if _free_name("error", record.stored) in row:
+                    bad += 1
+                done += 1
+                length += len(line)
+                earlier = row[_free_name("scored_by", record.stored)]
+                if earlier != self._scored_by:
+                    self._check_same_options(earlier)
                     unsure = done
             self._file.truncate(length)
         except (ValueError, LookupError, TypeError, AttributeError):
@@ -116,37 +123,60 @@ class Output:
         return Done(done, bad, unsure)
 
     def stored_scores(self, records: Iterable[Record]) -> Iterator[tuple[Record, Row]]:
-        """Of the rows that are done, whose `records` these are."""
+        """Gives each of the `records`, which must be done, with the scores that the file has for it."""
         self._file.seek(0)
         for record, line in zip(records, self._file, strict=False):
             row = json.loads(line)
-            yield record, {name: row[own] for name in _TOLERANCES if (own := _free_name(name, record.stored)) in row}
+            scores = {}
+            for name in _TOLERANCES:
+                column = _free_name(name, record.stored)
+                if column in row:
+                    scores[name] = row[column]
+            yield record, scores
 
     def confirm(self, scored: Iterable[tuple[Record, Row]]) -> None:
-        """That its first rows hold these scores."""
+        """Raises unless the file's first rows hold these scores."""
         log.info("the reward's fingerprint has changed, so the rows that are done are checked")
         self._file.seek(0)
         for number, ((record, added), line) in enumerate(zip(scored, self._file, strict=False), start=1):
             row = json.loads(line)
             for name, tolerance in _TOLERANCES.items():
-                if not _close(row.get(_free_name(name, record.stored)), added.get(name), tolerance):
+                stored = row.get(_free_name(name, record.stored))
+                if not _is_close(stored, added.get(name), tolerance):
                     earlier = row[_free_name("scored_by", record.stored)]
                     raise SetupError(
                         f"{self._path} was scored by {earlier}, and this is {self._scored_by}, "
                         f"which gives line {number} another {name}; {_ADVICE}"
                     )
 
+    def _open(self) -> IO[bytes]:
+        if self._path is None:
+            return sys.stdout.buffer
+        return self._path.open("a+b" if self._is_stored else "ab")
+
+    def _check_same_options(self, earlier: str) -> None:
+        if not self._stamp.differs_only_in_fingerprint(earlier):
+            raise SetupError(f"{self._path} was scored by {earlier}, and this is {self._scored_by}; {_ADVICE}")
+
     def _failure(self, error: OSError) -> SetupError:
         return SetupError(f"cannot write {self._path or 'the rows'}: {error.strerror}")
 
 
-def _close(stored: Any, new: Any, tolerance: float) -> bool:
+def _has_columns_of(record: Record, row: Row) -> bool:
+    """Compared as JSON, since the row has been through it. A missing column raises a KeyError."""
+    columns = {name: row[name] for name in record.stored}
+    return json.dumps(columns) == json.dumps(record.stored, default=str)
+
+
+def _is_close(stored: Any, new: Any, tolerance: float) -> bool:
     if isinstance(stored, list) and isinstance(new, list):
-        return len(stored) == len(new) and all(_close(*pair, tolerance) for pair in zip(stored, new, strict=True))
+        return len(stored) == len(new) and all(_is_close(*pair, tolerance) for pair in zip(stored, new, strict=True))
     if isinstance(stored, int | float) and isinstance(new, int | float):
         return math.isclose(stored, new, rel_tol=tolerance, abs_tol=tolerance)
     return bool(stored == new)
 
 
-def _free_name(name: str, values: Row) -> str:
-    return _free_name(f"new_{name}", values) if name in values else name
+def _free_name(name: str, row: Row) -> str:
+    while name in row:
+        name = f"new_{name}"
+    return name

@@ -18,15 +18,20 @@ from rewardserve.errors import SetupError
 
 Read = Callable[[], Iterator[Record]]
 Scored = Generator[tuple[Record, Row], None, None]
+Schedule = Callable[[Read, int, Scorer], Scored]
 
 _CHUNK_COMPLETIONS = 64
+_MOST_CHUNK_COMPLETIONS = 64 * _CHUNK_COMPLETIONS
+"""At this size a chunk ends, even among neighbours with one prompt."""
 _CHUNKS_UNDER_WAY = 3
 _MAX_GROUP_BYTES = 2**28
 
 
 def in_order(read: Read, skip: int, scorer: Scorer) -> Scored:
     """For scores that depend on their own row alone."""
-    return _scored((([record], [scorer.item(record)]) for record in islice(read(), skip, None)), scorer)
+    records = islice(read(), skip, None)
+    groups = (([record], [scorer.item(record)]) for record in records)
+    return _scored(groups, scorer)
 
 
 def by_prompt(read: Read, skip: int, scorer: Scorer) -> Scored:
@@ -63,13 +68,14 @@ def _groups(spool: sqlite3.Connection, skip: int) -> Iterator[tuple[list[int], G
             for number, _ in rows:
                 yield [number], [f"its prompt has {count} rows, more than a request holds"]
         else:
-            found = dict(rows)
-            yield list(found), list(map(pickle.loads, found.values()))
+            pickled_items = dict(rows)
+            yield list(pickled_items), list(map(pickle.loads, pickled_items.values()))
 
 
 def _result_of(number: int, results: Iterator[tuple[int, Row]], spool: sqlite3.Connection) -> Row:
     """Results for later rows that come first wait on disk."""
-    if kept := spool.execute("SELECT columns FROM results WHERE number = ?", [number]).fetchone():
+    kept = spool.execute("SELECT columns FROM results WHERE number = ?", [number]).fetchone()
+    if kept:
         columns: Row = pickle.loads(kept[0])
         return columns
     for other, columns in results:
@@ -103,14 +109,25 @@ def _chunks[T](groups: Iterable[tuple[list[T], Group]]) -> Iterator[tuple[list[T
     """Neighbours with one prompt stay together, so that it runs once."""
     labels: list[T] = []
     chunk: list[Group] = []
-    size, last_prompt = 0, None
-    for own, group in groups:
+    size = 0
+    last_prompt = None
+    for group_labels, group in groups:
         prompt = None if isinstance(group[0], str) else group[0]["prompt"]
-        if size >= _CHUNK_COMPLETIONS and (prompt is None or prompt != last_prompt or size >= 64 * _CHUNK_COMPLETIONS):
+        if _ends_chunk(size, prompt, last_prompt):
             yield labels, chunk
-            labels, chunk, size = [], [], 0
-        labels += own
+            labels = []
+            chunk = []
+            size = 0
+        labels += group_labels
         chunk.append(group)
-        size, last_prompt = size + sum(completions_in(item) or 1 for item in group), prompt
+        size += sum(completions_in(item) or 1 for item in group)
+        last_prompt = prompt
     if chunk:
         yield labels, chunk
+
+
+def _ends_chunk(size: int, next_prompt: object, last_prompt: object) -> bool:
+    if size < _CHUNK_COMPLETIONS:
+        return False
+    same_prompt = next_prompt is not None and next_prompt == last_prompt
+    return not same_prompt or size >= _MOST_CHUNK_COMPLETIONS
