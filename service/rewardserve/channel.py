@@ -31,11 +31,14 @@ class Channel(asyncio.Protocol):
     def __init__(self, peer: str, handler: object = None) -> None:
         """`peer` names the other side. It calls the handler's methods, which give a value or something to await."""
         self._handler = handler
-        self._peer, self._loop, self._numbers = peer, asyncio.get_running_loop(), count()
+        self._peer = peer
+        self._loop = asyncio.get_running_loop()
+        self._numbers = count()
         self.closed = asyncio.Event()
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._working: dict[int, _Work] = {}
-        self._unread, self._unsent = bytearray(), list[bytes]()
+        self._unread = bytearray()
+        self._unsent: list[bytes] = []
 
     async def connect(self, end: socket.socket) -> Self:
         """The handler may be called before this returns."""
@@ -48,7 +51,8 @@ class Channel(asyncio.Protocol):
             raise self._gone()
         number = next(self._numbers)
         self._send(_CALL, number, (method, arguments))
-        reply = self._waiting[number] = self._loop.create_future()
+        reply = self._loop.create_future()
+        self._waiting[number] = reply
         reply.add_done_callback(partial(self._forget, number))
         return reply
 
@@ -64,13 +68,16 @@ class Channel(asyncio.Protocol):
             work.cancel()
 
     def data_received(self, data: bytes) -> None:
-        unread, start = self._unread, 0
+        unread = self._unread
         unread += data
+        start = 0
         while len(unread) - start >= _LENGTH.size:
-            end = start + _LENGTH.size + _LENGTH.unpack_from(unread, start)[0]
+            [length] = _LENGTH.unpack_from(unread, start)
+            body_start = start + _LENGTH.size
+            end = body_start + length
             if end > len(unread):
                 break
-            self._receive(*pickle.loads(unread[start + _LENGTH.size : end]))
+            self._receive(*pickle.loads(unread[body_start:end]))
             start = end
         del unread[:start]
 
@@ -82,7 +89,10 @@ class Channel(asyncio.Protocol):
                 self._working[number].cancel()
         elif number in self._waiting and not self._waiting[number].done():
             reply = self._waiting[number]
-            (reply.set_result if kind == _RETURN else reply.set_exception)(content)
+            if kind == _RETURN:
+                reply.set_result(content)
+            else:
+                reply.set_exception(content)
 
     def _begin(self, number: int, method: str, arguments: tuple[Any, ...]) -> None:
         try:
@@ -94,7 +104,8 @@ class Channel(asyncio.Protocol):
             self._working[number] = work
             work.add_done_callback(lambda done: self._loop.call_soon_threadsafe(self._answer, number, done))
         elif inspect.isawaitable(work):
-            task = self._working[number] = asyncio.ensure_future(work)
+            task = asyncio.ensure_future(work)
+            self._working[number] = task
             task.add_done_callback(partial(self._answer, number))
         else:
             self._send(_RETURN, number, work)
@@ -122,9 +133,9 @@ class Channel(asyncio.Protocol):
 
     def _send(self, kind: int, number: int, content: Any) -> None:
         data = _pickled((kind, number, content))
-        if not self._unsent:  # One write for all that this turn of the loop has to say.
+        if not self._unsent:  # All the messages of one turn of the loop go out in one write.
             self._loop.call_soon(self._flush)
-        self._unsent += _LENGTH.pack(len(data)), data
+        self._unsent += (_LENGTH.pack(len(data)), data)
 
     def _flush(self) -> None:
         data = b"".join(self._unsent)

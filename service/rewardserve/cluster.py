@@ -50,12 +50,12 @@ _UNLIMITED = 1_000_000
 _BY_HASH = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _FORWARDED = ("method", "path", "query_string", "headers")
 _FORWARDED_HEADERS = ("authorization", "content-type", "sec-fetch-site", "x-request-id")
-_OF_ONE_HOP = ("connection", "date", "server")
+_HOP_HEADERS = ("connection", "date", "server")
 # Ray itself passes on fewer calls than these can answer.
 _MOST_FRONTS = 2
 _RENDERED_FIELDS = ("input", "inputs", "text", "input_ids")
 _PROMPT_FIELDS = ("prompt", "prompts", "query", "queries", "text_1", "data_1", "items", "messages", *_RENDERED_FIELDS)
-_OPENING = 2000
+_OPENING_CHARACTERS = 2000
 
 
 class Answer(NamedTuple):
@@ -69,32 +69,37 @@ class Replica:
         if folder.is_dir():  # Relative paths then mean what they meant to whoever deployed it.
             os.chdir(folder)
         if config.file and config.file.exists():  # The other replicas may have reloaded since it was read.
-            config = config.model_copy(update={"rewards": {name: config.table_now(name) for name in config.rewards}})
+            rewards = {name: config.table_now(name) for name in config.rewards}
+            config = config.model_copy(update={"rewards": rewards})
         if config.server.fronts is None:
             config = with_options(config, fronts=min(count_fronts(config.server), _MOST_FRONTS))
         self._server = ExitStack()
         self._url = await asyncio.to_thread(self._server.enter_context, child_server(config))
         allow_many_connections()
-        connections, no_limit = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
         self._session = aiohttp.ClientSession(
-            connector=connections, timeout=no_limit, skip_auto_headers=["content-type"]
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(),  # No limit.
+            skip_auto_headers=["content-type"],
         )
 
     async def __call__(self, request: dict[str, Any], body: bytes) -> Answer:
         """A caller that leaves cancels this call, which closes its connection."""
-        url = URL(f"{self._url}{quote(request['path'])}?{request['query_string'].decode('latin-1')}", encoded=True)
-        given = [(name.decode("latin-1"), value.decode(errors="replace")) for name, value in request["headers"]]
-        headers = [(name, value) for name, value in given if name in _FORWARDED_HEADERS]
+        query = request["query_string"].decode("latin-1")
+        url = URL(f"{self._url}{quote(request['path'])}?{query}", encoded=True)
+        decoded = [(name.decode("latin-1"), value.decode(errors="replace")) for name, value in request["headers"]]
+        forwarded = [(name, value) for name, value in decoded if name in _FORWARDED_HEADERS]
         try:
             async with self._session.request(
-                request["method"], url, headers=headers, data=body, allow_redirects=False
+                request["method"], url, headers=forwarded, data=body, allow_redirects=False
             ) as reply:
-                status, content, replied = reply.status, await reply.read(), dict(reply.headers)
+                content = await reply.read()
+                answer = Answer(reply.status, dict(reply.headers), content)
         except aiohttp.ClientError:
             refusal = plain_error_response(Overloaded("a process of the replica has died"))
-            status, content, replied = refusal.status_code, bytes(refusal.body), dict(refusal.headers)
-        kept = {name.lower(): value for name, value in replied.items() if name.lower() not in _OF_ONE_HOP}
-        return Answer(status, kept | {"x-replica": ray_serve.get_replica_context().replica_id.unique_id}, content)
+            answer = Answer(refusal.status_code, dict(refusal.headers), bytes(refusal.body))
+        headers = {name.lower(): value for name, value in answer.headers.items() if name.lower() not in _HOP_HEADERS}
+        headers["x-replica"] = ray_serve.get_replica_context().replica_id.unique_id
+        return answer._replace(headers=headers)
 
     async def check_health(self) -> None:
         async with self._session.get(f"{self._url}/health") as reply:
@@ -109,7 +114,8 @@ class Replica:
 
 class Router:
     def __init__(self, replicas: Any, options: ServerOptions) -> None:
-        self._replicas, self._admission = replicas, Admission(options, Traffic.new())
+        self._replicas = replicas
+        self._admission = Admission(options, Traffic.new())
 
     async def __call__(self, http: Request) -> Response:
         try:
@@ -133,14 +139,15 @@ class Router:
         request = {name: http.scope[name] for name in _FORWARDED}
         if request["path"] == "/metrics":
             answers = await self._replicas.broadcast("__call__", request, b"").results_async(return_exceptions=True)
-            merged = exposition(_merged([each for each in answers if isinstance(each, Answer) and each.status == 200]))
-            return Answer(200, {"content-type": CONTENT_TYPE_LATEST}, merged)
+            scrapes = [answer for answer in answers if isinstance(answer, Answer) and answer.status == 200]
+            return Answer(200, {"content-type": CONTENT_TYPE_LATEST}, exposition(_merged(scrapes)))
         if request["path"].endswith("/reload"):
             answers = await self._replicas.broadcast("__call__", request, b"").results_async()
             worst: Answer = max(answers, key=lambda answer: answer.status)
             return worst
         key = _affinity_key(body)
-        answer: Answer = await (self._replicas.options(session_id=key) if key else self._replicas).remote(request, body)
+        replicas = self._replicas.options(session_id=key) if key else self._replicas
+        answer: Answer = await replicas.remote(request, body)
         return answer
 
 
@@ -149,27 +156,37 @@ def _merged(answers: list[Answer]) -> Iterable[Metric]:
     merged: dict[str, Metric] = {}
     for answer in answers:
         for family in text_string_to_metric_families(answer.body.decode()):
-            into = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+            metric = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
             for sample in family.samples:
-                into.add_sample(sample.name, sample.labels | {"replica": answer.headers["x-replica"]}, sample.value)
+                labels = sample.labels | {"replica": answer.headers["x-replica"]}
+                metric.add_sample(sample.name, labels, sample.value)
     return merged.values()
 
 
 def _affinity_key(body: bytes) -> str | None:
-    """Calls with one key go to one replica, for its cache's sake. A rendered text is known by its opening."""
+    """Calls with one key go to one replica, so that its cache has their prompt."""
     try:
-        value = orjson.loads(body)
+        fields = orjson.loads(body)
     except ValueError:
         return None
-    while isinstance(value, dict) and (field := next((name for name in _PROMPT_FIELDS if value.get(name)), None)):
+    prompt = _prompt_in(fields)
+    return hashlib.sha256(ascii(prompt).encode()).hexdigest()[:16]
+
+
+def _prompt_in(value: Any) -> Any:
+    """The part of a body that stands for its prompt, in any protocol. For a rendered text, that is its opening."""
+    while isinstance(value, dict):
+        field = next((name for name in _PROMPT_FIELDS if value.get(name)), None)
+        if field is None:
+            break
         value = value[field]
         if field == "items" and isinstance(value, list):
             value = value[0]
         elif field == "messages" and isinstance(value, list):
             value = value[:-1]
         elif field in _RENDERED_FIELDS:
-            value = str(value)[:_OPENING]
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+            value = str(value)[:_OPENING_CHARACTERS]
+    return value
 
 
 def application(arguments: dict[str, str]) -> Any:
@@ -183,12 +200,13 @@ def application(arguments: dict[str, str]) -> Any:
 def _application(config: Config) -> Any:
     read_settings(config)
     options = config.server
-    least = options.replicas or 1
+    min_replicas = options.replicas or 1
     has_gpus = options.device != "cpu" and ray.is_initialized() and "GPU" in ray.cluster_resources()
     on_gpu = has_gpus or options.device not in ("auto", "cpu")
+    gpus_per_replica = options.replica_gpus if on_gpu else 0
     scaling = {
-        "min_replicas": least,
-        "max_replicas": max(least, options.max_replicas or 0),
+        "min_replicas": min_replicas,
+        "max_replicas": max(min_replicas, options.max_replicas or 0),
         "target_ongoing_requests": 64,
     }
     replicas = ray_serve.deployment(
@@ -198,12 +216,12 @@ def _application(config: Config) -> Any:
         graceful_shutdown_timeout_s=600,
         health_check_period_s=2,  # Ray replaces a replica after three failures, and until then its callers get 503s.
         request_router_config=RequestRouterConfig(request_router_class=_BY_HASH),  # type: ignore[arg-type]
-        ray_actor_options={"num_cpus": options.replica_cpus, "num_gpus": options.replica_gpus if on_gpu else 0},
+        ray_actor_options={"num_cpus": options.replica_cpus, "num_gpus": gpus_per_replica},
         logging_config={"enable_access_log": False},
     )
     router = ray_serve.deployment(
         Router,
-        num_replicas=least,
+        num_replicas=min_replicas,
         max_ongoing_requests=_UNLIMITED,
         graceful_shutdown_timeout_s=600,
         ray_actor_options={"num_cpus": 0},

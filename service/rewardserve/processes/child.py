@@ -32,19 +32,24 @@ class Ends(NamedTuple):
 
 class Child:
     def __init__(self, name: str, process: Any, channel: Channel, door: socket.socket) -> None:
-        self.name, self._process, self.channel, self._door = name, process, channel, door
+        self.name = name
+        self._process = process
+        self.channel = channel
+        self._door = door
         self.pid: int = process.pid
         door.setblocking(False)
 
     @classmethod
     async def start(cls, name: str, main: str, arguments: tuple[Any, ...], log_level: str, handler: object) -> Self:
         """`main` is module:function. It is awaited there, with its `Ends` and the `arguments`."""
-        (channel, their_channel), (door, their_door) = socket.socketpair(), socket.socketpair()
+        our_channel, their_channel = socket.socketpair()
+        our_door, their_door = socket.socketpair()
         with their_channel, their_door:
             ends = Ends(their_channel, their_door)
             process = SPAWN.Process(target=_run, args=(main, ends, arguments, log_level), name=name)
             process.start()
-        return cls(name, process, await Channel(name, handler).connect(channel), door)
+        channel = await Channel(name, handler).connect(our_channel)
+        return cls(name, process, channel, our_door)
 
     def hand_over(self, connection: socket.socket) -> bool:
         """False if it is dead, or has too many waiting."""
@@ -70,10 +75,11 @@ class Child:
 
     async def _ping(self, patience: float) -> None:
         while not self.channel.closed.is_set():
-            reply, waited = self.channel.call("ping"), 0
+            reply = self.channel.call("ping")
+            waited = 0
             try:
                 # Counted in steps, since a supervisor that was itself paused must not blame its children.
-                while not waited or not reply.done():
+                while waited == 0 or not reply.done():
                     await asyncio.sleep(1)
                     waited += 1
                     if waited > patience and not reply.done():
@@ -81,12 +87,15 @@ class Child:
                         self.kill()
                         return
             finally:
-                if not reply.cancel():
-                    reply.exception()
+                was_pending = reply.cancel()
+                if not was_pending:
+                    reply.exception()  # Or else asyncio would log a failure as never retrieved.
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def follow_parent() -> None:
@@ -98,16 +107,17 @@ def follow_parent() -> None:
 
 
 def on_arrival(door: socket.socket, take: Callable[[socket.socket], Coroutine[Any, Any, Any]]) -> None:
-    """Has each connection that is handed over taken, in a task of its own."""
-    loop, tasks = asyncio.get_running_loop(), set()
+    """Runs `take` on each connection that is handed over, in a task of its own."""
+    loop = asyncio.get_running_loop()
+    tasks = set()  # The loop holds its tasks only weakly.
 
     def receive() -> None:
         while True:
             try:
-                sign, descriptors, _, _ = socket.recv_fds(door, 1, 1)
+                message, descriptors, _, _ = socket.recv_fds(door, 1, 1)
             except BlockingIOError:
                 return
-            if not sign:
+            if not message:  # The supervisor has closed its end.
                 loop.remove_reader(door)
                 return
             for descriptor in descriptors:

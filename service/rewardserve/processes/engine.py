@@ -14,7 +14,8 @@ async def main(ends: Ends, options: ServerOptions, metrics_folder: Path) -> None
     gc.disable()  # Until the first load has ended.
     from rewardserve.engine.host import EngineHost
 
-    service = EngineService(EngineHost(options, Metrics(metrics_folder).batch))
+    metrics = Metrics(metrics_folder)
+    service = EngineService(EngineHost(options, metrics.batch))
     on_arrival(ends.door, lambda end: Channel("a front", service).connect(end))
     supervisor = await Channel("the supervisor", service).connect(ends.channel)
     await supervisor.closed.wait()

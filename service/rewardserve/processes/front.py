@@ -65,16 +65,20 @@ class _Front:
 
     def __init__(self, common: Common, engines: Engines, door: socket.socket) -> None:
         self.supervisor = Channel("the supervisor", self)
-        self._common, self._engines, self._door = common, engines, door
+        self._common = common
+        self._engines = engines
+        self._door = door
         if common.engine_pid != os.getppid():  # The server has models.
             import_module("rewardserve.rewards.models.reward")  # Now, while the engine loads.
 
     def set_up(self, policy: Parcel[Policy | None]) -> None:
         common = self._common
         self._catalog = Catalog(partial(self.supervisor.call, "score"), self._engines, common.version)
-        metrics, central = Metrics(common.metrics_folder, common.engine_pid), _Central(self.supervisor)
+        metrics = Metrics(common.metrics_folder, common.engine_pid)
+        central = _Central(self.supervisor)
         service = Service(self._catalog, central, metrics, common.traffic, policy.value, common.config.server)
-        self._server = _Server(uvicorn_config(create_app(service, common.config.server)))
+        app = create_app(service, common.config.server)
+        self._server = _Server(uvicorn_config(app))
 
     async def prepare(self, version: int, changes: Lineup) -> list[str]:
         return await self._catalog.prepare(version, changes)
@@ -103,6 +107,7 @@ class _Front:
 
 async def main(ends: Ends, common: Common, to_engine: socket.socket) -> None:
     allow_many_connections()
-    front = _Front(common, EngineProxy(await Channel("the engine's process").connect(to_engine)), ends.door)
+    engine_channel = await Channel("the engine's process").connect(to_engine)
+    front = _Front(common, EngineProxy(engine_channel), ends.door)
     await front.supervisor.connect(ends.channel)
     await front.supervisor.closed.wait()

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
 
 from pydantic import SecretStr
@@ -20,7 +20,7 @@ _LOOPBACK = {"host": "127.0.0.1", "port": 0}
 
 @contextmanager
 def private_server(config: Config) -> Iterator[Client]:
-    """For offline commands, which so take the same way as any caller. Only their own client knows its key."""
+    """Lets an offline command score through HTTP, as any caller does. Only the client that it gives knows the key."""
     key = secrets.token_hex(16)
     config = with_options(config, **_LOOPBACK, api_key=SecretStr(key), log_level="warning", record=None)
     if count_fronts(config.server):
@@ -36,16 +36,12 @@ def private_server(config: Config) -> Iterator[Client]:
 def child_server(config: Config) -> Iterator[str]:
     """Gives its URL. It ends with the block, or with this process."""
     ours, theirs = SPAWN.Pipe(duplex=False)
-    process = SPAWN.Process(target=_serve, args=(with_options(config, **_LOOPBACK), theirs), name="rewardserve")
+    config = with_options(config, **_LOOPBACK)
+    process = SPAWN.Process(target=_serve, args=(config, theirs), name="rewardserve")
     with theirs:
         process.start()
     try:
-        report: str | RewardserveError = SetupError("the server's process has died; was there too little memory?")
-        with suppress(EOFError):
-            report = ours.recv()
-        if isinstance(report, RewardserveError):
-            raise report
-        yield report
+        yield _wait_for_url(ours)
     finally:
         process.terminate()
         process.join(30)
@@ -53,7 +49,19 @@ def child_server(config: Config) -> Iterator[str]:
 
 
 def with_options(config: Config, **options: object) -> Config:
-    return config.model_copy(update={"server": config.server.model_copy(update=options)})
+    server = config.server.model_copy(update=options)
+    return config.model_copy(update={"server": server})
+
+
+def _wait_for_url(child: Connection) -> str:
+    """The child sends its URL once it listens, or else the error that stopped it."""
+    try:
+        report: str | RewardserveError = child.recv()
+    except EOFError:
+        raise SetupError("the server's process has died; was there too little memory?") from None
+    if isinstance(report, RewardserveError):
+        raise report
+    return report
 
 
 def _serve(config: Config, parent: Connection) -> None:

@@ -43,7 +43,8 @@ def serve(config: Config, on_listening: Callable[[str], None] = lambda url: log.
         # The counts are in mapped files, and on a full disk a write to one would kill its front.
         in_memory = _SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else None
         with tempfile.TemporaryDirectory(prefix="rewardserve-", dir=in_memory) as metrics_folder:
-            healthy = uvloop.run(Supervisor(config, fronts, Path(metrics_folder)).serve(listener, on_listening))
+            supervisor = Supervisor(config, fronts, Path(metrics_folder))
+            healthy = uvloop.run(supervisor.serve(listener, on_listening))
     else:
         service, coordinator = load_here(config)
         server = Server(create_app(service, config.server), service.traffic)
@@ -79,9 +80,11 @@ def _may_use_a_gpu(device: str) -> bool:
 def load_here(config: Config) -> tuple[Service, Coordinator]:
     """The whole server in this process, made of the same parts."""
     config, policy = with_policy(config)
-    settings, metrics, version = read_settings(config), Metrics(), ctypes.c_int64()
+    settings = read_settings(config)
+    metrics = Metrics()
+    version = ctypes.c_int64()
     engines: Engines | None = None
-    if any(each.source() for each in settings.values()):
+    if any(reward_settings.source() for reward_settings in settings.values()):
         gc.disable()  # Until the first load has ended.
         from rewardserve.engine.host import EngineHost  # Late: a server of rules never imports torch.
 
@@ -94,5 +97,6 @@ def load_here(config: Config) -> tuple[Service, Coordinator]:
         await coordinator.add(os.getpid(), catalog)
         return catalog
 
-    service = Service(asyncio.run(load()), coordinator, metrics, Traffic.new(), policy, config.server)
+    catalog = asyncio.run(load())
+    service = Service(catalog, coordinator, metrics, Traffic.new(), policy, config.server)
     return service, coordinator

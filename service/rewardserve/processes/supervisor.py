@@ -37,7 +37,8 @@ from rewardserve.wire import ScaleMove
 
 log = logging.getLogger(__name__)
 
-_ENGINE, _FRONT = "rewardserve.processes.engine:main", "rewardserve.processes.front:main"
+_ENGINE = "rewardserve.processes.engine:main"
+_FRONT = "rewardserve.processes.front:main"
 
 
 class _Follower:
@@ -60,7 +61,9 @@ class Supervisor:
     def __init__(self, config: Config, fronts: int, metrics_folder: Path) -> None:
         config, policy = with_policy(config)
         self._policy = Parcel(policy)
-        self._options, self._settings, self._count = config.server, read_settings(config), fronts
+        self._options = config.server
+        self._settings = read_settings(config)
+        self._front_count = fronts
         traffic = Traffic.new(fronts, partial(SPAWN.RawArray, c_int64))
         self._common = Common(config, traffic, SPAWN.RawValue(c_int64), metrics_folder, os.getpid())
         self._engine: Child | None = None
@@ -75,16 +78,16 @@ class Supervisor:
                 signal.signal(stop, lambda number, _: handle_stop(traffic, number))
             on_listening(listen(listener))
             async with asyncio.TaskGroup() as tasks:
-                lasting = [tasks.create_task(self._keep_front(*numbered)) for numbered in enumerate(fronts)]
-                lasting.append(tasks.create_task(self._watch_engine()))
+                watchers = [tasks.create_task(self._keep_front(number, front)) for number, front in enumerate(fronts)]
+                watchers.append(tasks.create_task(self._watch_engine()))
                 accepting = tasks.create_task(self._accept(listener))
                 while not traffic.drained:
                     await asyncio.sleep(0.05)
                 accepting.cancel()
                 await asyncio.gather(*map(_close, self._open_fronts))
                 healthy = await self._coordinator.healthy()
-                for task in lasting:
-                    task.cancel()
+                for watcher in watchers:
+                    watcher.cancel()
             return healthy
         finally:
             for child in multiprocessing.active_children():
@@ -111,7 +114,7 @@ class Supervisor:
             log.info("the engine's process has started", extra={"fields": {"pid": self._engine.pid}})
         engines = EngineProxy(self._engine.channel) if self._engine else None
         self._coordinator = Coordinator(self._common.config, self._settings, engines, self._common.version)
-        fronts = [await self._start_front(number) for number in range(self._count)]
+        fronts = [await self._start_front(number) for number in range(self._front_count)]
         try:
             await self._coordinator.load()
             await together(map(self._open_front, fronts))
@@ -174,15 +177,17 @@ class Supervisor:
                 await asyncio.sleep(0.01)
                 continue
             with connection:
-                while not self._hand_over(connection):
-                    await asyncio.sleep(0.005)
+                await self._hand_over(connection)
 
-    def _hand_over(self, connection: socket.socket) -> bool:
-        for _ in range(len(self._open_fronts)):
-            self._open_fronts.rotate()
-            if self._open_fronts[0].hand_over(connection):
-                return True
-        return False
+    async def _hand_over(self, connection: socket.socket) -> None:
+        """Offers it to each front in turn, until one takes it."""
+        while True:
+            for _ in range(len(self._open_fronts)):
+                self._open_fronts.rotate()
+                taken = self._open_fronts[0].hand_over(connection)
+                if taken:
+                    return
+            await asyncio.sleep(0.005)
 
 
 async def _close(front: Child) -> None:
