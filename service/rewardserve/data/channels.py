@@ -19,8 +19,13 @@ _HEADER = re.compile(
 )
 _ENDING = re.compile(r"<\|(?:end|call|return)\|>\Z")
 _FINAL = "<|channel|>final<|message|>"
-_OPENERS = {OPEN: CLOSE, "<|channel|>": _FINAL, "<|channel>": "<channel|>"}
-_OPENERS |= {"[THINK]": "[/THINK]", "<seed:think>": "</seed:think>"}
+_OPENERS = {
+    OPEN: CLOSE,
+    "<|channel|>": _FINAL,
+    "<|channel>": "<channel|>",
+    "[THINK]": "[/THINK]",
+    "<seed:think>": "</seed:think>",
+}
 _ANY_MARK = re.compile(r"think>|<\|channel|\[THINK\]|assistantfinal")
 
 
@@ -36,7 +41,8 @@ def with_channels_read(turn: Turn) -> Turn:
     if _HEADER.match(content.lstrip()) and "tool_calls" not in turn:
         return turn | _from_channels(content.lstrip())
     for opener, closer in _DELIMITERS:
-        if opening := opener.match(content):
+        opening = opener.match(content)
+        if opening:
             reasoning, _, answer = content[opening.end() :].partition(closer)
             return turn | _fields(reasoning, answer, [])
     return turn
@@ -46,14 +52,17 @@ def after_reasoning(reply: str) -> int | None:
     """Where a judge's answer starts, or None while it reasons. It may quote a closing tag, so the last counts."""
     closer = next((closer for opener, closer in _OPENERS.items() if reply.lstrip().startswith(opener)), None)
     place = reply.rfind(closer or CLOSE)
-    if place < 0:
-        return None if closer else 0
-    return place + len(closer or CLOSE)
+    if place >= 0:
+        return place + len(closer or CLOSE)
+    if closer:  # Its reasoning was opened, and is not yet closed.
+        return None
+    return 0
 
 
 def ends_in_reasoning(prompt: str) -> str:
     """The tag with which a template has opened the reply's reasoning, if it has."""
-    return next((opener for opener in _OPENERS if prompt.removesuffix("thought\n").rstrip().endswith(opener)), "")
+    prompt = prompt.removesuffix("thought\n").rstrip()
+    return next((opener for opener in _OPENERS if prompt.endswith(opener)), "")
 
 
 def _from_channels(text: str) -> Turn:
@@ -61,19 +70,27 @@ def _from_channels(text: str) -> Turn:
     before, _, answer = text.partition(_FINAL)
     before = before.removesuffix("<|start|>assistant")
     headers = list(_HEADER.finditer(before))
-    reasonings, pieces, calls = [], [], list[dict[str, Any]]()
-    for header, end in zip(headers, [*(each.start() for each in headers[1:]), len(before)], strict=False):
-        body, recipient = _ENDING.sub("", before[header.end() : end]), header["to"] or header["also_to"]
+    ends = [header.start() for header in headers[1:]] + [len(before)]
+    reasonings = []
+    pieces = []
+    calls: list[dict[str, Any]] = []
+    for header, end in zip(headers, ends, strict=False):
+        body = _ENDING.sub("", before[header.end() : end])
+        recipient = header["to"] or header["also_to"]
         is_result = header["author"] not in (None, "assistant")
         if recipient and not is_result:
             calls.append(tool_call({"name": recipient.removeprefix("functions."), "arguments": body}))
         elif header["channel"] == "analysis" and not is_result:
             reasonings.append(body)
         else:
-            pieces += [with_calls("", calls), result_text(body) if is_result else body]
+            if is_result:
+                body = result_text(body)
+            pieces += [with_calls("", calls), body]
             calls = []
-    if answer := _ENDING.sub("", answer):
-        pieces, calls = [*pieces, with_calls("", calls), answer], []
+    answer = _ENDING.sub("", answer)
+    if answer:
+        pieces += [with_calls("", calls), answer]
+        calls = []
     return _fields("\n\n".join(reasonings), "\n".join(filter(None, pieces)), calls)
 
 

@@ -7,6 +7,7 @@ from rewardserve.data.messages import Message, Part, decoded
 from rewardserve.data.sample import common_start, completion_start
 
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_call": "assistant"}
+_HH_ROLES = {"Human": "user", "Assistant": "assistant"}
 _HH_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
@@ -21,7 +22,9 @@ def as_messages(side: Any) -> Any:
 
 def is_whole(side: Any) -> bool:
     """Whether it is messages from a conversation's start, as against a reply."""
-    opening = side[0] if side and isinstance(side, list) else None
+    if not (side and isinstance(side, list)):
+        return False
+    opening = side[0]
     return isinstance(opening, dict) and opening.get("role") in ("system", "developer", "user")
 
 
@@ -60,25 +63,33 @@ def _split_last_reply(messages: Any) -> tuple[Any, list[Any]]:
 def _transcript(text: str) -> list[dict[str, str]]:
     _, *pieces = _HH_TURN.split(text)
     turns = zip(pieces[::2], pieces[1::2], strict=True)
-    return [{"role": "user" if who == "Human" else "assistant", "content": said} for who, said in turns]
+    return [{"role": _HH_ROLES[who], "content": said} for who, said in turns]
 
 
 def _message(turn: dict[str, Any]) -> dict[str, Any]:
-    if not (role := str(turn.get("role") or turn.get("from") or "").lower()):
+    role = str(turn.get("role") or turn.get("from") or "").lower()
+    if not role:
         raise ValueError("one of its messages has no role")
     content = turn.get("content", turn.get("value"))
     if isinstance(content, list):
         content = list(map(_part, content))
     known = {name: value for name, value in turn.items() if name in Message.model_fields and value is not None}
-    if role == "function_call" and (calls := _calls(content)):
-        known, content = known | {"tool_calls": calls}, None
+    if role == "function_call":
+        calls = _calls(content)
+        if calls:
+            known["tool_calls"] = calls
+            content = None
     return known | {"role": _ROLES.get(role, role), "content": content}
 
 
 def _calls(content: Any) -> list[Any] | None:
     """ShareGPT writes one or several as JSON."""
-    calls = found if isinstance(found := decoded(content), list) else [found]
-    return calls if all(isinstance(call, dict) and "name" in call for call in calls) else None
+    calls = decoded(content)
+    if not isinstance(calls, list):
+        calls = [calls]
+    if all(isinstance(call, dict) and "name" in call for call in calls):
+        return calls
+    return None
 
 
 def _part(part: Any) -> Any:

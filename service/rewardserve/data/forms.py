@@ -35,9 +35,13 @@ PLAINEST = Form("inline with results", "inline", "inline", "user", "alternating"
 
 
 def rewritten(chat: Chat, form: Form) -> Chat:
-    turns, tools = list(chat.turns), chat.tools
+    turns = list(chat.turns)
+    tools = chat.tools
     if form.reasoning != "own":
-        for place in chat.reply_places[: -1 if form.reasoning == "own in the last turn" else None]:
+        places = chat.reply_places
+        if form.reasoning == "own in the last turn":
+            places = places[:-1]
+        for place in places:
             turns[place] = with_reasoning_inline(turns[place])
     if form.calls.startswith("own"):
         turns = _with_own_calls(turns, numbered=form.calls == "own with ids", as_text=form.calls.endswith("text"))
@@ -46,34 +50,53 @@ def rewritten(chat: Chat, form: Form) -> Chat:
     if form.calls == "inline with results":
         turns = _with_results_inline(turns)
     if form.tools == "inline":
-        turns, tools = with_tools(turns, tools), None
+        turns = with_tools(turns, tools)
+        tools = None
     if form.instructions == "system":
-        turns = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in turns]
+        turns = list(map(_without_developer_role, turns))
     elif form.instructions != "own":
         turns = _with_instructions_inline(turns, keep_first=form.instructions == "one system turn")
-    return Chat(_alternating(turns) if form.order == "alternating" else turns, tools, chat.replies)
+    if form.order == "alternating":
+        turns = _alternating(turns)
+    return Chat(turns, tools, chat.replies)
 
 
 def _with_own_calls(turns: list[Turn], numbered: bool, as_text: bool) -> list[Turn]:
     """Clients tie a result to its call by the id, the name or the order, and templates by any of those."""
     ids = (f"call{number:05}" for number in count(1))  # Mistral's templates take nine letters or digits.
-    written, waiting = [], OrderedDict[object, dict[str, Any]]()
+    written = []
+    unanswered: OrderedDict[object, dict[str, Any]] = OrderedDict()
     for turn in turns:
         if "tool_calls" in turn:
-            calls, waiting = [], OrderedDict()
-            for place, given in enumerate(turn["tool_calls"]):
-                call = given | {"id": next(ids)} if numbered else given
+            calls = []
+            unanswered = OrderedDict()
+            for place, call in enumerate(turn["tool_calls"]):
+                key = call.get("id", place)
+                if key in unanswered:  # Two calls have the same id.
+                    key = place
+                if numbered:
+                    call = call | {"id": next(ids)}
                 if as_text:
-                    call = call | {"function": call["function"] | {"arguments": as_json(call["function"]["arguments"])}}
+                    function = call["function"]
+                    call = call | {"function": function | {"arguments": as_json(function["arguments"])}}
                 calls.append(call)
-                key = given.get("id", place)
-                waiting[place if key in waiting else key] = call
+                unanswered[key] = call
             turn = turn | {"content": turn["content"].rstrip(), "tool_calls": calls}
-        elif turn["role"] == "tool" and waiting:
-            call = waiting.pop(turn.get("tool_call_id"), None) or waiting.popitem(last=False)[1]
-            turn = {"name": call["function"]["name"]} | turn | ({"tool_call_id": call["id"]} if "id" in call else {})
+        elif turn["role"] == "tool" and unanswered:
+            answered = unanswered.pop(turn.get("tool_call_id"), None)
+            if not answered:
+                _, answered = unanswered.popitem(last=False)
+            turn = {"name": answered["function"]["name"]} | turn
+            if "id" in answered:
+                turn["tool_call_id"] = answered["id"]
         written.append(turn)
     return written
+
+
+def _without_developer_role(turn: Turn) -> Turn:
+    if turn["role"] == "developer":
+        return turn | {"role": "system"}
+    return turn
 
 
 def _with_calls_inline(turn: Turn) -> Turn:
@@ -102,7 +125,8 @@ def _with_instructions_inline(turns: list[Turn], keep_first: bool) -> list[Turn]
         if instructs and keep_first and not written:
             written.append(_merged("system", run))
         elif instructs:
-            written.append(pending := _merged("user", run))
+            pending = _merged("user", run)
+            written.append(pending)
         elif pending and run[0]["role"] == "user":
             written[-1:] = [_merged("user", [pending, run[0]]), *run[1:]]
         else:
@@ -113,7 +137,10 @@ def _with_instructions_inline(turns: list[Turn], keep_first: bool) -> list[Turn]
 def _alternating(turns: list[Turn]) -> list[Turn]:
     written: list[Turn] = []
     for role, run in groupby(turns, lambda turn: turn["role"]):
-        for turn in [_merged(role, run)] if role == "user" else run:
+        if role == "user":
+            written.append(_merged(role, run))
+            continue
+        for turn in run:
             if role == "assistant" and (not written or written[-1]["role"] in ("assistant", "system")):
                 written.append({"role": "user", "content": ""})
             written.append(turn)

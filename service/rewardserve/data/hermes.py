@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from rewardserve.data.inline import CLOSE, OPEN, result_text, with_calls
-from rewardserve.data.messages import Message, check_nesting, is_valid_call, read_tools, tool_call
+from rewardserve.data.messages import DEPTH_IN_TURN, Message, check_nesting, is_valid_call, read_tools, tool_call
 
 _BEFORE_TOOL = re.compile(r"[\s,]*+(?=\{)")
 _BETWEEN_CALLS = re.compile(r"</tool_call>\s*+<tool_call>")
@@ -21,12 +21,16 @@ def declared_tools(text: str) -> list[dict[str, Any]] | None:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             text = "".join(json.dumps(ast.literal_eval(line)) for line in text.split("\n") if line)
     tools, end = tools_at(text, 0)
-    return None if text[end:].strip() else read_tools(tools)
+    if text[end:].strip():
+        return None
+    declared: list[dict[str, Any]] | None = read_tools(tools)
+    return declared
 
 
 def tools_at(text: str, place: int) -> tuple[list[dict[str, Any]], int]:
     """The tools that stand there as JSON objects in a row, and where they end."""
-    tools, decoder = [], json.JSONDecoder()
+    tools = []
+    decoder = json.JSONDecoder()
     with suppress(ValueError, RecursionError):
         while gap := _BEFORE_TOOL.match(text, place):
             tool, end = decoder.raw_decode(text, gap.end())
@@ -39,15 +43,16 @@ def tools_at(text: str, place: int) -> tuple[list[dict[str, Any]], int]:
 
 def assistant_message(text: str) -> Message:
     """With the calls that end it in their field, as a server's parser would give them."""
-    reasoning, closed, reply = text.partition(CLOSE) if CLOSE in text else ("", "", text)
+    reasoning, closed, reply = text.partition(CLOSE)
+    if not closed:
+        reasoning, reply = "", text
     lead, _, written = reply.partition("<tool_call>")
-    if written.rstrip().endswith("</tool_call>") and OPEN not in lead:
+    written = written.rstrip()
+    if written.endswith("</tool_call>") and OPEN not in lead:
+        bodies = _BETWEEN_CALLS.split(written.removesuffix("</tool_call>"))
         with suppress(ValueError, RecursionError):
-            given = [
-                check_nesting(json.loads(each), 8)
-                for each in _BETWEEN_CALLS.split(written.rstrip().removesuffix("</tool_call>"))
-            ]
-            calls = [tool_call(each) for each in given if isinstance(each, dict)]
+            parsed = [check_nesting(json.loads(body), DEPTH_IN_TURN) for body in bodies]
+            calls = [tool_call(call) for call in parsed if isinstance(call, dict)]
             if all(map(is_valid_call, calls)) and _unspaced(with_calls(lead, calls)) == _unspaced(reply):
                 return Message(role="assistant", content=reasoning + closed + lead, tool_calls=calls)
     return Message(role="assistant", content=text)

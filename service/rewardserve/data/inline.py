@@ -13,7 +13,8 @@ OPEN, CLOSE = "<think>", "</think>"
 
 def with_reasoning(turn: Turn) -> str:
     """Reasoning that nothing follows was cut off, and is left open."""
-    reasoning, content = turn.get("reasoning_content"), str(turn["content"])
+    reasoning = turn.get("reasoning_content")
+    content = str(turn["content"])
     if not reasoning:
         return content
     if not content and "tool_calls" not in turn:
@@ -28,7 +29,9 @@ def with_reasoning_inline(turn: Turn) -> Turn:
 
 def with_calls(text: str, calls: list[dict[str, Any]]) -> str:
     written = "\n".join(f"<tool_call>\n{as_json(call['function'])}\n</tool_call>" for call in calls)
-    return f"{text}\n{written}" if written and text and not text.endswith("\n") else text + written
+    if written and text and not text.endswith("\n"):
+        return f"{text}\n{written}"
+    return text + written
 
 
 def spelt_out(turn: Turn) -> str:

@@ -48,4 +48,6 @@ class Item(Context):
 
     def samples(self) -> list[Sample]:
         assert self.prompt is not None
-        return self.samples_of(self.prompt, self.completions or [] if self.completion is None else [self.completion])
+        if self.completion is not None:
+            return self.samples_of(self.prompt, [self.completion])
+        return self.samples_of(self.prompt, self.completions or [])

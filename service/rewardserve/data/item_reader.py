@@ -32,7 +32,8 @@ COLUMNS = {*Item.model_fields, *CONTEXT, *WHOLE, *shapes.COLUMNS}
 class ItemReader:
     def __init__(self, renamed: Renamed, rewards: Sequence[ModelInfo], made_up: bool = False) -> None:
         """A column that one of the `rewards` routes by joins the metadata. `made_up` is as for `unlabelled_fields`."""
-        self._renamed, self._made_up = renamed, made_up
+        self._renamed = renamed
+        self._made_up = made_up
         self._routed_by = [reward["by"] for reward in rewards if "by" in reward]
 
     def __call__(self, record: Record) -> Row | str:
@@ -44,8 +45,10 @@ class ItemReader:
             item = self._item_of(values)
             routed = {key: values[column_key(key)] for key in self._routed_by if column_key(key) in values}
             if routed:
-                own = decoded(item.get("metadata") or {})
-                item["metadata"] = routed | (own if isinstance(own, dict) else {"metadata": own})
+                metadata = decoded(item.get("metadata") or {})
+                if not isinstance(metadata, dict):
+                    metadata = {"metadata": metadata}
+                item["metadata"] = routed | metadata
             Item.model_validate(item)
         except ROW_FAULTS as error:
             return describe_row_fault(error)
@@ -54,19 +57,23 @@ class ItemReader:
     def _item_of(self, values: Values) -> Row:
         item = {name: value for name, value in values.items() if name in Item.model_fields and value is not None}
         item |= self._conversation(values)
-        if "prompt" not in item and (prompt := prompt_of(values)) is not None:
+        if "prompt" not in item:
+            prompt = prompt_of(values)
+            if prompt is None:
+                return item
             item["prompt"] = prompt
-        if "prompt" in item:
-            item |= {name: value for name, value in in_context(values, item["prompt"]).items() if value is not None}
+        context = in_context(values, item["prompt"])
+        item |= {name: value for name, value in context.items() if value is not None}
         return item
 
     def _conversation(self, values: Values) -> Row:
-        """What its own fields do not already say as an item's would."""
+        """The item's fields that the row does not already have under an item's names."""
         if values.get("completion") is not None or _has_plain_completions(values):
             return {}
         if any(values.get(name) is not None for name in PAIRED):
-            good, bad = sides = chosen_and_rejected(values)
-            if isinstance(good, list) and isinstance(bad, list) and all(isinstance(each, str) for each in good):
+            sides = chosen_and_rejected(values)
+            good, bad = sides
+            if isinstance(good, list) and isinstance(bad, list) and all(isinstance(text, str) for text in good):
                 return {"completions": good + bad}
             return split_sides(values, sides)
         if first_of(values, WHOLE) is not None and first_of(values, ("response", "output")) is None:
@@ -75,12 +82,12 @@ class ItemReader:
             return {}  # Its completion is missing, and its `answer` is none.
         else:
             fields = shapes.unlabelled_fields(values, self._made_up)
-        found = {name: fields[name] for name in ("prompt", "completions") if fields.get(name) is not None}
+        conversation = {name: fields[name] for name in ("prompt", "completions") if fields.get(name) is not None}
         if "reference" in fields and is_blank(values.get("reference")):
-            found["reference"] = fields["reference"]
-        if len(found.get("completions", ())) == 1 and values.get("completions") is None:
-            [found["completion"]] = found.pop("completions")
-        return found
+            conversation["reference"] = fields["reference"]
+        if len(conversation.get("completions", ())) == 1 and values.get("completions") is None:
+            [conversation["completion"]] = conversation.pop("completions")
+        return conversation
 
 
 def _has_plain_completions(values: Values) -> bool:
@@ -88,5 +95,5 @@ def _has_plain_completions(values: Values) -> bool:
     completions = values.get("completions")
     if not isinstance(completions, list):
         return completions is not None
-    is_rated = any(isinstance(each, dict) and "response" in each for each in completions)
+    is_rated = any(isinstance(completion, dict) and "response" in completion for completion in completions)
     return not is_rated and is_blank(values.get("labels"))

@@ -14,6 +14,8 @@ Turn = dict[str, Any]
 
 INSTRUCTING = ("system", "developer")
 MAX_NESTING = 64
+DEPTH_IN_TURN = 8
+"""The nesting that a call's arguments are taken to start at, since they will lie inside a turn."""
 # What a server or a client notes about a text. The policy wrote none of it.
 _BOOKKEEPING = frozenset({"annotations", "cache_control", "closed", "index", "logprobs", "parsed", "parsed_arguments"})
 _EMPTY: tuple[Any, ...] = (None, "", [], {})
@@ -23,7 +25,8 @@ def check_nesting[T](value: T, depth: int = 0) -> T:
     if isinstance(value, list | dict):
         if depth >= MAX_NESTING:
             raise ValueError(f"it is nested more than {MAX_NESTING} deep")
-        for entry in value.values() if isinstance(value, dict) else value:
+        entries = value.values() if isinstance(value, dict) else value
+        for entry in entries:
             check_nesting(entry, depth + 1)
     return value
 
@@ -34,7 +37,9 @@ def _shape(value: object) -> str:
         return "<text>"
     if isinstance(value, list):
         return "<list>"
-    return "<object>" if isinstance(value, dict | Strict) else "<other>"
+    if isinstance(value, dict | Strict):
+        return "<object>"
+    return "<other>"
 
 
 def either(expected: str) -> Discriminator:
@@ -57,10 +62,12 @@ class Part(Strict):
 
     @model_validator(mode="before")
     @classmethod
-    def _tidy(cls, given: Any) -> Any:
-        if isinstance(given, str):
-            return {"type": "text", "text": given}
-        return _meaningful(given) if isinstance(given, dict) else given
+    def _tidy(cls, part: Any) -> Any:
+        if isinstance(part, str):
+            return {"type": "text", "text": part}
+        if isinstance(part, dict):
+            return _meaningful(part)
+        return part
 
 
 class Message(Strict):
@@ -79,10 +86,11 @@ class Message(Strict):
 
     @model_validator(mode="before")
     @classmethod
-    def _tidy(cls, given: Any) -> Any:
-        if not isinstance(given, dict) or given.keys() <= _MESSAGE_FIELDS:
-            return given
-        return _meaningful(given) | {name: value for name, value in given.items() if name in _MESSAGE_FIELDS}
+    def _tidy(cls, message: Any) -> Any:
+        if not isinstance(message, dict) or message.keys() <= _MESSAGE_FIELDS:
+            return message
+        known = {name: value for name, value in message.items() if name in _MESSAGE_FIELDS}
+        return _meaningful(message) | known
 
     @model_validator(mode="after")
     def _check_role(self) -> Self:
@@ -110,39 +118,52 @@ class Message(Strict):
     @cached_property
     def turn(self) -> Turn:
         """Shared, so it must not be changed."""
-        turn: Turn = {"role": "tool" if self.role == "function" else self.role, "content": self.text}
+        role = "tool" if self.role == "function" else self.role
+        turn: Turn = {"role": role, "content": self.text}
         if self.is_plain:
             return turn
         # Parsers differ in whether they keep the newlines around the tags that they remove.
-        if reasoning := self._reasoning:
-            turn |= {"content": turn["content"].lstrip("\n"), "reasoning_content": reasoning.strip("\n")}
-        if calls := self._calls:
-            turn |= {"content": turn["content"].rstrip(), "tool_calls": list(map(tool_call, calls))}
+        reasoning = self._reasoning
+        if reasoning:
+            turn["content"] = turn["content"].lstrip("\n")
+            turn["reasoning_content"] = reasoning.strip("\n")
+        calls = self._calls
+        if calls:
+            turn["content"] = turn["content"].rstrip()
+            turn["tool_calls"] = [tool_call(call) for call in calls]
         turn |= {"name": self.name, "tool_call_id": self.tool_call_id}
         return {name: value for name, value in turn.items() if value or name == "content"}
 
     @property
     def _reasoning(self) -> str:
-        parts = self.content if isinstance(self.content, list) else []
-        spellings = self.reasoning_content, self.reasoning, self.thinking, "".join(part.thinking for part in parts)
-        return "\n\n".join(dict.fromkeys(filter(None, spellings)))  # vLLM has sent one text under two names.
+        spellings = [self.reasoning_content, self.reasoning, self.thinking]
+        if isinstance(self.content, list):
+            spellings.append("".join(part.thinking for part in self.content))
+        distinct = dict.fromkeys(filter(None, spellings))  # vLLM has sent one text under two names.
+        return "\n\n".join(distinct)
 
     @property
     def _calls(self) -> list[dict[str, Any]]:
-        return [*(self.tool_calls or []), *filter(None, [self.function_call])]
+        calls = list(self.tool_calls or [])
+        if self.function_call:
+            calls.append(self.function_call)
+        return calls
 
 
 _MESSAGE_FIELDS = frozenset(Message.model_fields)
 
 
-def tool_call(given: dict[str, Any]) -> dict[str, Any]:
+def tool_call(call: dict[str, Any]) -> dict[str, Any]:
     """With its arguments as an object. A policy may write a call that is not valid, and all of that is kept."""
-    fields = {name: value for name, value in _meaningful(given).items() if name not in ("id", "type")}
+    fields = {name: value for name, value in _meaningful(call).items() if name not in ("id", "type")}
     if isinstance(fields.get("function"), dict):
         fields |= _meaningful(fields.pop("function"))
-    function = {"name": fields.pop("name", ""), "arguments": decoded(fields.pop("arguments", {})), **fields}
-    identity = {"id": str(given["id"])} if given.get("id") not in _EMPTY else {}
-    return identity | {"type": "function", "function": function}
+    name = fields.pop("name", "")
+    arguments = decoded(fields.pop("arguments", {}))
+    function = {"name": name, "arguments": arguments, **fields}
+    if call.get("id") in _EMPTY:
+        return {"type": "function", "function": function}
+    return {"id": str(call["id"]), "type": "function", "function": function}
 
 
 def is_valid_call(call: dict[str, Any]) -> bool:
@@ -154,24 +175,28 @@ def decoded(value: Any) -> Any:
     """What a string spells in JSON. Anything else stays as it is."""
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
-            return check_nesting(json.loads(value), depth=8)  # It will stand that deep in its turn.
+            return check_nesting(json.loads(value), DEPTH_IN_TURN)
     return value
 
 
-def read_tools(given: Any) -> Any:
+def read_tools(tools: Any) -> Any:
     """Data sets keep the list, or each tool, as JSON in a string."""
-    given = decoded(given)
-    if given in _EMPTY:
+    tools = decoded(tools)
+    if tools in _EMPTY:
         return None
-    return [_tool(decoded(each)) for each in given] if isinstance(given, list) else given
+    if isinstance(tools, list):
+        return [_tool(decoded(tool)) for tool in tools]
+    return tools
 
 
-def _tool(given: Any) -> Any:
-    if not isinstance(given, dict):
-        return given
-    tool = _without_nulls(given)
+def _tool(tool: Any) -> Any:
+    if not isinstance(tool, dict):
+        return tool
+    tool = _without_nulls(tool)
     fields = {name: value for name, value in tool.items() if name != "type"}
-    function = fields.pop("function") if isinstance(fields.get("function"), dict) else {}
+    function = {}
+    if isinstance(fields.get("function"), dict):
+        function = fields.pop("function")
     function |= fields
     if tool.get("type", "function") != "function" or "name" not in function:
         return tool

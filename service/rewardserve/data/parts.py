@@ -23,24 +23,31 @@ def split_turn(turn: Turn) -> Parts:
     if "<" not in turn["content"]:
         return Parts(turn.get("reasoning_content", ""), turn["content"])
     reasoning, actions, rest = _split(turn)
-    more, rest = _split_first(rest) if actions else ("", rest)
-    return Parts(paragraphs(reasoning, more), _TOOL_CALL.sub("", rest))
+    after_results = ""
+    if actions:
+        after_results, rest = _split_first(rest)
+    return Parts(paragraphs(reasoning, after_results), _TOOL_CALL.sub("", rest))
 
 
 def without_reasoning(turn: Turn) -> Turn:
     if turn["role"] != "assistant":
         return turn
     _, actions, rest = _split(turn)
-    return {name: value for name, value in turn.items() if name != "reasoning_content"} | {"content": actions + rest}
+    others = {name: value for name, value in turn.items() if name != "reasoning_content"}
+    return others | {"content": actions + rest}
 
 
 def with_reasoning_apart(turn: Turn) -> Turn:
     """The think block that an assistant's text opens with goes into its field."""
     if turn["role"] != "assistant" or not turn["content"].lstrip().startswith(OPEN):
         return turn
-    reasoning, _, answer = turn["content"].partition(OPEN)[2].partition(CLOSE)
+    _, _, after_opening = turn["content"].partition(OPEN)
+    reasoning, _, answer = after_opening.partition(CLOSE)
+    reasoning = reasoning.strip("\n")
     apart = turn | {"content": answer.lstrip("\n")}
-    return apart | {"reasoning_content": reasoning.strip("\n")} if reasoning.strip("\n") else apart
+    if reasoning:
+        apart["reasoning_content"] = reasoning
+    return apart
 
 
 def with_opening(text: str, may_be_cut_off: bool) -> str:
@@ -53,18 +60,21 @@ def with_opening(text: str, may_be_cut_off: bool) -> str:
 
 def _split(turn: Turn) -> tuple[str, str, str]:
     """Its reasoning, its text up to the last tool result in that, and the rest."""
-    first, text = turn.get("reasoning_content", ""), turn["content"]
+    first = turn.get("reasoning_content", "")
+    text = turn["content"]
     if not first:
         first, text = _split_first(text)
-    later = _LATER_REASONING.findall(text)
+    later_blocks = _LATER_REASONING.findall(text)
+    reasoning = paragraphs(first, *(block for block, _ in later_blocks))
     text = _LATER_REASONING.sub("", text)
-    actions = found[0] if (found := _THROUGH_LAST_RESULT.match(text)) else ""
-    is_cut_off = bool(later) and not later[-1][1]
-    return (
-        paragraphs(first, *(reasoning for reasoning, _ in later)),
-        actions,
-        "" if is_cut_off else text[len(actions) :],
-    )
+
+    through_last_result = _THROUGH_LAST_RESULT.match(text)
+    actions = through_last_result[0] if through_last_result else ""
+    if later_blocks:
+        _, closing_tag = later_blocks[-1]
+        if not closing_tag:  # It was cut off while reasoning, so it has no answer.
+            return reasoning, actions, ""
+    return reasoning, actions, text[len(actions) :]
 
 
 def _split_first(content: str) -> Parts:

@@ -20,8 +20,11 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def valid_text(text: str) -> str:
-    if not text.isascii() and (found := _SURROGATE.search(text)):
-        raise InvalidText(f"the text has a lone surrogate, {found[0]!a}, at character {found.start()}")
+    if text.isascii():
+        return text
+    surrogate = _SURROGATE.search(text)
+    if surrogate:
+        raise InvalidText(f"the text has a lone surrogate, {surrogate[0]!a}, at character {surrogate.start()}")
     return text
 
 
@@ -73,22 +76,26 @@ class Sample:
     @property
     def replies(self) -> list[Turn]:
         """The completion, as turns."""
-        given = self.completion
-        if isinstance(given, Steps):
-            return as_turns("\n\n".join(given.steps), "assistant")
-        turns = as_turns(given, "assistant")
-        if self.think_opened:
-            places = [place for place, turn in enumerate(turns) if turn["role"] == "assistant"]
-            for place in places:
-                if "reasoning_content" not in turns[place]:
-                    is_raw = isinstance(given, str) or not given[place].was_parsed
-                    content = with_opening(turns[place]["content"], may_be_cut_off=is_raw and place == places[-1])
-                    turns[place] = turns[place] | {"content": content}
+        completion = self.completion
+        if isinstance(completion, Steps):
+            return as_turns("\n\n".join(completion.steps), "assistant")
+        turns = as_turns(completion, "assistant")
+        if not self.think_opened:
+            return turns
+        places = [place for place, turn in enumerate(turns) if turn["role"] == "assistant"]
+        for place in places:
+            turn = turns[place]
+            if "reasoning_content" not in turn:
+                is_raw = isinstance(completion, str) or not completion[place].was_parsed
+                content = with_opening(turn["content"], may_be_cut_off=is_raw and place == places[-1])
+                turns[place] = turn | {"content": content}
         return turns
 
     def shown(self, turns: list[Turn]) -> list[Turn]:
         """Its prompt's or its completion's turns, as a model or a judge gets them."""
-        return list(map(without_reasoning, turns)) if self.drop_reasoning else turns
+        if self.drop_reasoning:
+            return [without_reasoning(turn) for turn in turns]
+        return turns
 
     @property
     def text(self) -> str:
@@ -98,7 +105,10 @@ class Sample:
     @property
     def last_turn(self) -> Turn:
         """The assistant's last, or an empty one."""
-        return next((turn for turn in reversed(self.replies) if turn["role"] == "assistant"), {"content": ""})
+        for turn in reversed(self.replies):
+            if turn["role"] == "assistant":
+                return turn
+        return {"content": ""}
 
     @property
     def parts(self) -> Parts:
@@ -107,7 +117,9 @@ class Sample:
     @property
     def written(self) -> str:
         """All that the assistant wrote, with its tool calls."""
-        return _written(self.replies) if self.as_sent is None else self.as_sent
+        if self.as_sent is not None:
+            return self.as_sent
+        return _written(self.replies)
 
     @property
     def length(self) -> int | None:
@@ -120,7 +132,9 @@ class Sample:
 
     @property
     def written_as_shown(self) -> str:
-        return _written(self.shown(self.replies)) if self.drop_reasoning else self.written
+        if self.drop_reasoning:
+            return _written(self.shown(self.replies))
+        return self.written
 
     @property
     def empty(self) -> bool:
@@ -133,28 +147,33 @@ def _written(turns: list[Turn]) -> str:
 
 def common_start[T](one: Sequence[T], other: Sequence[T]) -> int:
     """How many characters, or turns, both start with."""
-    return next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+    for place, (a, b) in enumerate(zip(one, other, strict=False)):
+        if a != b:
+            return place
+    return min(len(one), len(other))
 
 
 def prompt_key(sample: Sample) -> str:
     """What "the same prompt" means everywhere: the same turns and tools, however they are spelt."""
-    return repr(([(turn["role"], spelt_out(turn)) for turn in as_turns(sample.prompt, "user")], sample.tools))
+    turns = [(turn["role"], spelt_out(turn)) for turn in as_turns(sample.prompt, "user")]
+    return repr((turns, sample.tools))
 
 
 def task_key(sample: Sample) -> bytes:
     """16 bytes, which are equal for the rows of a file whose completions compete."""
-    same = prompt_key(sample), sample.chat_template_kwargs or None, sample.reference or None
-    return hashlib.sha256(ascii(same).encode()).digest()[:16]
+    task = (prompt_key(sample), sample.chat_template_kwargs or None, sample.reference or None)
+    return hashlib.sha256(ascii(task).encode()).digest()[:16]
 
 
 def prompt_groups(samples: Sequence[Sample]) -> list[list[int]]:
     """The indices of each prompt's samples."""
-    names: dict[tuple[int, int], str] = {}  # The completions of one prompt share its object.
+    keys: dict[tuple[int, int], str] = {}  # The completions of one prompt share its object.
     groups = defaultdict(list)
     for index, sample in enumerate(samples):
-        if (key := (id(sample.prompt), id(sample.tools))) not in names:
-            names[key] = prompt_key(sample)
-        groups[names[key]].append(index)
+        identity = (id(sample.prompt), id(sample.tools))
+        if identity not in keys:
+            keys[identity] = prompt_key(sample)
+        groups[keys[identity]].append(index)
     return list(groups.values())
 
 

@@ -17,6 +17,7 @@ from rewardserve.errors import SetupError
 
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
+_NOT_SPACING = re.compile(r"\S")
 # In a CSV file these hold JSON. A prompt or a completion that looks like JSON is text, unless it is messages.
 _STRUCTURED = {"completions", "labels", "scores", "steps", "tools", "chat_template_kwargs", "conversations"}
 _STRUCTURED |= {"ratings", "ranks", "pairs", "correct"}
@@ -52,20 +53,23 @@ def column_key(name: str) -> str:
 
 def check_renamed(renamed: Renamed, ours: Collection[str]) -> None:
     """A misspelt name of ours would otherwise leave its column unread."""
-    if unknown := [name for name in renamed if column_key(name) not in ours]:
-        raise SetupError(f"--columns: there is no {unknown[0]!r}; ours are {', '.join(sorted(ours))}")
+    for name in renamed:
+        if column_key(name) not in ours:
+            raise SetupError(f"--columns: there is no {name!r}; ours are {', '.join(sorted(ours))}")
 
 
 def keyed(values: dict[str, Any], renamed: Renamed = _NONE) -> dict[str, Any]:
     """By `column_key`, and by our names. A name that is spelt just so wins over its other spellings."""
-    found = {column_key(name): value for name, value in values.items()}
-    found |= {name: values[name] for name in found.keys() & values.keys()}
-    if lacking := [theirs for theirs in renamed.values() if theirs and column_key(theirs) not in found]:
-        raise ValueError(f"it lacks the column {lacking[0]!r}")
-    found |= {column_key(ours): found[column_key(theirs)] for ours, theirs in renamed.items() if theirs}
-    for name in (ours for ours, theirs in renamed.items() if not theirs):
-        found.pop(column_key(name), None)
-    return found
+    row = {column_key(name): value for name, value in values.items()}
+    row |= {name: values[name] for name in row.keys() & values.keys()}
+    for theirs in renamed.values():
+        if theirs and column_key(theirs) not in row:
+            raise ValueError(f"it lacks the column {theirs!r}")
+    row |= {column_key(ours): row[column_key(theirs)] for ours, theirs in renamed.items() if theirs}
+    for ours, theirs in renamed.items():
+        if not theirs:
+            row.pop(column_key(ours), None)
+    return row
 
 
 def read_table(path: Path, known: Collection[str], renamed: Renamed = _NONE) -> Iterator[Record]:
@@ -77,9 +81,13 @@ def read_table(path: Path, known: Collection[str], renamed: Renamed = _NONE) -> 
             yield from _parquet(path)
             return
         zipped = path.suffix.lower() == ".gz"
-        with (gzip.open if zipped else open)(path, "rt", encoding="utf-8-sig", newline="") as file:
-            is_csv = (path.with_suffix("") if zipped else path).suffix.lower() in (".csv", ".tsv")
-            yield from _delimited(file, {*known, *ours}, structured) if is_csv else _json(file)
+        open_file = gzip.open if zipped else open
+        with open_file(path, "rt", encoding="utf-8-sig", newline="") as file:
+            unzipped = path.with_suffix("") if zipped else path
+            if unzipped.suffix.lower() in (".csv", ".tsv"):
+                yield from _delimited(file, {*known, *ours}, structured)
+            else:
+                yield from _json(file)
     except UnicodeDecodeError:
         raise SetupError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except (OSError, EOFError, ValueError, RecursionError, csv.Error, zlib.error) as error:
@@ -95,10 +103,14 @@ def _json(file: TextIO) -> Iterator[Record]:
 
 
 def _documents(text: str) -> Iterator[Any]:
-    decoder, word, place = json.JSONDecoder(), re.compile(r"\S"), 0
-    while found := word.search(text, place):
-        value, place = decoder.raw_decode(text, found.start())
-        yield from value if isinstance(value, list) else [value]
+    decoder = json.JSONDecoder()
+    place = 0
+    while start := _NOT_SPACING.search(text, place):
+        document, place = decoder.raw_decode(text, start.start())
+        if isinstance(document, list):
+            yield from document
+        else:
+            yield document
 
 
 def _parsed(number: int, line: str) -> Record:
@@ -109,24 +121,22 @@ def _parsed(number: int, line: str) -> Record:
 
 
 def _record(number: int, row: Any) -> Record:
-    return Record(number, row) if isinstance(row, dict) else Record(number, {}, "it is not a JSON object")
+    if not isinstance(row, dict):
+        return Record(number, {}, "it is not a JSON object")
+    return Record(number, row)
 
 
 def _delimited(file: TextIO, known: set[str], structured: set[str]) -> Iterator[Record]:
     csv.field_size_limit(2**30)
     top = list(islice(file, _LINES_ABOVE_HEADER))
-    splits = (
-        (n, mark, next(csv.reader([line], delimiter=mark), [])) for n, line in enumerate(top) for mark in _DELIMITERS
-    )
-    counted = [(sum(column_key(name) in known for name in names), -n, mark) for n, mark, names in splits]
-    if not counted or not (best := max(counted))[0]:
-        raise ValueError(f"no header has any of the columns {', '.join(sorted(known)[:12])}")
-    above, delimiter = -best[1], best[2]
-    spaced = top[above].count(f"{delimiter} ") == top[above].count(delimiter) > 0  # Or else a space is text.
+    above, delimiter = _find_header(top, known)
+    # Spaces after a delimiter are text, unless the header has one after each.
+    spaced = top[above].count(f"{delimiter} ") == top[above].count(delimiter) > 0
     file.seek(0)
     rows = csv.reader(islice(file, above, None), delimiter=delimiter, strict=True, skipinitialspace=spaced)
     header = [name.strip() for name in next(rows)]
-    if len(set(named := list(filter(None, map(column_key, header))))) < len(named):
+    keys = [key for key in map(column_key, header) if key]
+    if len(set(keys)) < len(keys):
         raise ValueError("two columns have the same name")
     line = above + rows.line_num + 1
     for cells in rows:
@@ -135,6 +145,21 @@ def _delimited(file: TextIO, known: set[str], structured: set[str]) -> Iterator[
         elif any(map(str.strip, cells)) and [cell.strip() for cell in cells] != header:
             yield _with_turns(line, dict(_cells(header, cells, structured)), known)
         line = above + rows.line_num + 1
+
+
+def _find_header(lines: list[str], known: set[str]) -> tuple[int, str]:
+    """How many lines stand above the header, and its delimiter."""
+    candidates = []
+    for above, line in enumerate(lines):
+        for delimiter in _DELIMITERS:
+            names = next(csv.reader([line], delimiter=delimiter), [])
+            matches = sum(column_key(name) in known for name in names)
+            if matches:
+                candidates.append((matches, -above, delimiter))  # Of equals, the earliest line wins.
+    if not candidates:
+        raise ValueError(f"no header has any of the columns {', '.join(sorted(known)[:12])}")
+    _, negated_above, delimiter = max(candidates)
+    return -negated_above, delimiter
 
 
 def _cells(header: list[str], cells: list[str], structured: set[str]) -> Iterable[tuple[str, Any]]:
@@ -151,18 +176,23 @@ def _with_turns(line: int, raw: dict[str, Any], known: set[str]) -> Record:
     """Reads the cells that hold one message, or ShareGPT's turns."""
     values = dict(raw)
     for name, cell in raw.items():
-        if isinstance(cell, str) and _PRINTED_MESSAGES.fullmatch(cell) and column_key(name) in known - _NEVER_SAID:
+        if not isinstance(cell, str):
+            continue
+        if _PRINTED_MESSAGES.fullmatch(cell) and column_key(name) in known - _NEVER_SAID:
             advice = "save them as JSON, or the file as Parquet"
             return Record(line, raw, f"{name}: its messages are as Python prints them; {advice}")
-        if isinstance(cell, str) and _TURNS.match(cell) and _are_turns(turns := decoded(cell)):
-            values[name] = turns
+        if _TURNS.match(cell):
+            turns = decoded(cell)
+            if _are_turns(turns):
+                values[name] = turns
     return Record(line, values, raw=raw)
 
 
-def _are_turns(given: Any) -> bool:
+def _are_turns(cell: Any) -> bool:
+    turns = cell if isinstance(cell, list) else [cell]
     return all(
         isinstance(turn, dict) and (turn.keys() == {"from", "value"} or turn.get("role") == "assistant")
-        for turn in (given if isinstance(given, list) else [given])
+        for turn in turns
     )
 
 

@@ -13,7 +13,9 @@ Shape = Callable[[Values], Values]
 
 def _listed(values: Values) -> Values:
     """In TRL's rows with `labels`, the completions are one solution's steps."""
-    return (answers.group if values.get("labels") is None else steps.labelled_steps)(values)
+    if values.get("labels") is None:
+        return answers.group(values)
+    return steps.labelled_steps(values)
 
 
 _MEDIA = ("images", "image", "videos", "audios")
@@ -53,17 +55,28 @@ FURTHER_COLUMNS = {
 
 def labelled_fields(values: Values, objectives: Sequence[str] = ()) -> Values:
     """`objectives` are the columns, or UltraFeedback's aspects, that are wanted as its `attributes`."""
-    if media := [name for name in _MEDIA if not is_blank(decoded(values.get(name)))]:
+    media = [name for name in _MEDIA if not is_blank(decoded(values.get(name)))]
+    if media:
         raise ValueError(f"it has {media[0]}, and only text is read; to go without them, give --columns {media[0]}=")
-    subset, row_id = values.get("domain") or values.get("subset"), values.get("id")
+    subset = values.get("domain") or values.get("subset")
+    row_id = values.get("id")
     fields = {name: values.get(name) for name in ("chat_template_kwargs", "reference")}
-    fields |= {"subset": str(subset) if subset else None, "id": None if is_blank(row_id) else str(row_id)}
-    fields |= _shape_of(values, objectives)(values)
-    if is_blank(prompt := fields["prompt"] if "prompt" in fields else prompt_of(values)):
-        empty = [f"its {name} is empty" for name in (*PROMPTS, "context", "history") if name in values]
-        raise ValueError(empty[0] if empty else "it lacks a prompt; name its column with --columns prompt=NAME")
+    fields["subset"] = str(subset) if subset else None
+    fields["id"] = None if is_blank(row_id) else str(row_id)
+    shape = _shape_of(values, objectives)
+    fields |= shape(values)
+    prompt = fields["prompt"] if "prompt" in fields else prompt_of(values)
+    if is_blank(prompt):
+        raise ValueError(_why_no_prompt(values))
     fields["attributes"] = _attributes(values, fields.get("attributes"), objectives)
     return fields | in_context(values, prompt)
+
+
+def _why_no_prompt(values: Values) -> str:
+    for name in (*PROMPTS, "context", "history"):
+        if name in values:
+            return f"its {name} is empty"
+    return "it lacks a prompt; name its column with --columns prompt=NAME"
 
 
 def unlabelled_fields(values: Values, made_up: bool = False) -> Values:
@@ -71,9 +84,11 @@ def unlabelled_fields(values: Values, made_up: bool = False) -> Values:
 
     `made_up` adds the wrong solution that training makes for a GSM8K row.
     """
-    shape = _shape_of(values, ()) if _possible_shapes(frozenset(values), ()) else None
+    if not _possible_shapes(frozenset(values), ()):
+        return answers.only_answer(values)
+    shape = _shape_of(values, ())
     has_reply = any(values.get(name) is not None for name in ("response", "output"))
-    if shape is None or shape is answers.one_answer:
+    if shape is answers.one_answer:
         return answers.only_answer(values)
     lacks_list = shape is _listed and is_blank(values["completions"])  # In a table of several shapes.
     if lacks_list or (has_reply and shape in (answers.gsm8k, answers.graded_solutions)):
@@ -81,19 +96,24 @@ def unlabelled_fields(values: Values, made_up: bool = False) -> Values:
     if shape is answers.gsm8k:
         if not answers.is_gsm8k(values):
             return answers.only_answer(values)
-        fields = shape(values)
-        return fields if made_up else fields | {"completions": [values["answer"]]}
+        if not made_up:
+            return shape(values) | {"completions": [values["answer"]]}
     return shape(values)
 
 
 def _shape_of(values: Values, objectives: Sequence[str]) -> Shape:
     """Where rows of several shapes share a table, each has empty cells in the others' columns."""
-    if not (possible := _possible_shapes(frozenset(values), tuple(objectives))):
+    possible = _possible_shapes(frozenset(values), tuple(objectives))
+    if not possible:
         advice = "say which is which, as in --columns prompt=question,chosen=good,rejected=bad"
         raise ValueError(f"its columns, {', '.join(values)}, are no known shape; {advice}")
     filled = {name for name, value in values.items() if not is_blank(value)}
     # A row that has part of an earlier shape is a faulty one of those, so columns that several share do not count.
-    return next((shape for names, shape in possible if filled & names), possible[0][1])
+    for names, shape in possible:
+        if filled & names:
+            return shape
+    _, first_shape = possible[0]
+    return first_shape
 
 
 @lru_cache(256)
@@ -105,12 +125,15 @@ def _possible_shapes(columns: frozenset[str], objectives: tuple[str, ...]) -> li
 
 def _attributes(values: Values, aspects: Values | None, objectives: Sequence[str]) -> Values:
     """An answer that was not rated for one has None."""
-    found = {}
+    attributes = {}
     for name in objectives:
         if aspects is not None:
-            found[name] = aspects.get(name) or [None] * len(values["completions"])
-        elif name not in values:
+            attributes[name] = aspects.get(name) or [None] * len(values["completions"])
+            continue
+        if name not in values:
             raise ValueError(f"it lacks the column {name!r}, which --objectives names")
-        else:
-            found[name] = given if isinstance(given := decoded(values[name]), list) else [answers.number(values, name)]
-    return found
+        ratings = decoded(values[name])
+        if not isinstance(ratings, list):
+            ratings = [answers.number(values, name)]
+        attributes[name] = ratings
+    return attributes

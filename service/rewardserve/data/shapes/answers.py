@@ -22,11 +22,15 @@ _HELPSTEER_TURN = re.compile(r"\n?<extra_id_1>(User|Assistant)\n")
 
 def one_answer(values: Values) -> Values:
     """TRL's outcomes, thumbs, HelpSteer's ratings, and the like."""
-    if not (fields := only_answer(values)):
+    fields = only_answer(values)
+    if not fields:
         raise ValueError("its answer is null")
-    rating, grade = number(values, *RATINGS), first_of(values, GRADES)
-    if (word := str(grade).strip().lower().replace(" ", "_").removesuffix(".0")) in _GOOD | _BAD:
-        return fields | {"lone": True, "label": [word in _GOOD], "ratings": None if rating is None else [rating]}
+    rating = number(values, *RATINGS)
+    grade = first_of(values, GRADES)
+    word = str(grade).strip().lower().replace(" ", "_").removesuffix(".0")
+    if word in _GOOD | _BAD:
+        ratings = None if rating is None else [rating]
+        return fields | {"lone": True, "label": [word in _GOOD], "ratings": ratings}
     if rating is None and grade is not None:
         raise ValueError("label: should be true or false; for a rating, give --columns rating=label")
     if rating is None and values.keys().isdisjoint(GRADES):
@@ -35,15 +39,20 @@ def one_answer(values: Values) -> Values:
 
 
 def only_answer(values: Values) -> Values:
-    if (answer := next((values[name] for name in ANSWERS if values.get(name) is not None), None)) is None:
+    answers = [values[name] for name in ANSWERS if values.get(name) is not None]
+    if not answers:
         return split_whole(values) or {}
     prompt = helpsteer_prompt(values) if "helpfulness" in values else prompt_of(values)
-    return {"prompt": prompt, "completions": [as_messages(answer)]}
+    return {"prompt": prompt, "completions": [as_messages(answers[0])]}
 
 
 def helpsteer_prompt(values: Values) -> Any:
     """HelpSteer 2 writes a conversation as one text, with a mark before each turn but the first."""
-    if not isinstance(prompt := prompt_of(values), str) or len(pieces := _HELPSTEER_TURN.split(prompt)) == 1:
+    prompt = prompt_of(values)
+    if not isinstance(prompt, str):
+        return prompt
+    pieces = _HELPSTEER_TURN.split(prompt)
+    if len(pieces) == 1:
         return prompt
     turns = zip(["user", *pieces[1::2]], pieces[::2], strict=True)
     return [{"role": who.lower(), "content": said} for who, said in turns]
@@ -52,38 +61,43 @@ def helpsteer_prompt(values: Values) -> Any:
 def group(values: Values) -> Values:
     """Ratings, ranks (the lowest is best) or pairs. UltraFeedback has its ratings inside its completions."""
     completions = values["completions"]
-    if all(isinstance(each, dict) and "response" in each for each in completions):
+    if all(isinstance(completion, dict) and "response" in completion for completion in completions):
         return _ultrafeedback(completions)
     fields = {"completions": list(map(as_messages, completions))}
-    if (pairs := values.get("pairs")) is not None:
-        return fields | {"pairs": pairs}
-    if (ranks := values.get("ranks")) is not None:
-        return fields | {"ratings": [rank and -rank for rank in ranks]}
+    if values.get("pairs") is not None:
+        return fields | {"pairs": values["pairs"]}
+    if values.get("ranks") is not None:
+        return fields | {"ratings": [-rank if rank else rank for rank in values["ranks"]]}
     return fields | {"ratings": first_of(values, ("ratings", "scores")), "label": values.get("correct")}
 
 
 def _ultrafeedback(completions: list[Values]) -> Values:
     """A rating is the mean of its aspects. Some overall scores of its first release are known to be wrong."""
-    aspects = list(map(_aspects, completions))
-    totals = [number(each, "fine-grained_score", "overall_score") for each in completions]
-    return {
-        "completions": [each["response"] for each in completions],
-        "ratings": [fmean(own.values()) if own else total for own, total in zip(aspects, totals, strict=True)],
-        "attributes": {name: [own.get(name) for own in aspects] for name in set().union(*aspects)},
-    }
+    all_aspects = [_aspects(completion) for completion in completions]
+    totals = [number(completion, "fine-grained_score", "overall_score") for completion in completions]
+    ratings = []
+    for aspects, total in zip(all_aspects, totals, strict=True):
+        rating = fmean(aspects.values()) if aspects else total
+        ratings.append(rating)
+    attributes = {}
+    for name in set().union(*all_aspects):
+        attributes[name] = [aspects.get(name) for aspects in all_aspects]
+    responses = [completion["response"] for completion in completions]
+    return {"completions": responses, "ratings": ratings, "attributes": attributes}
 
 
 def _aspects(completion: Values) -> dict[str, float]:
-    given = (completion.get("annotations") or {}).items()
-    ratings = {column_key(name): str((aspect or {}).get("Rating")) for name, aspect in given}
+    annotations = completion.get("annotations") or {}
+    ratings = {column_key(name): str((aspect or {}).get("Rating")) for name, aspect in annotations.items()}
     return {name: float(rating) for name, rating in ratings.items() if rating.isdecimal()}
 
 
 def graded_solutions(values: Values) -> Values:
-    graded = [each for each in values.values() if isinstance(each, dict) and "is_correct" in each]
+    graded = [cell for cell in values.values() if isinstance(cell, dict) and "is_correct" in cell]
     if not graded:
         raise ValueError("it has no column of solution and is_correct")
-    solutions, right = ([each[name] for each in graded] for name in ("solution", "is_correct"))
+    solutions = [cell["solution"] for cell in graded]
+    right = [cell["is_correct"] for cell in graded]
     return {"completions": solutions, "label": right, "reference": values["ground_truth"]}
 
 
@@ -97,17 +111,19 @@ def gsm8k(values: Values) -> Values:
         raise ValueError("answer: should end in #### and a whole number")
     work, _, result = values["answer"].rstrip().rpartition("####")
     result = result.strip()
-    number = int(result.replace(",", ""))
-    other = str(number + random.Random(work).choice([-1, 1, 2, 10]) * max(1, abs(number) // 20))
+    right_number = int(result.replace(",", ""))
+    unit = max(1, abs(right_number) // 20)
+    wrong_number = str(right_number + random.Random(work).choice([-1, 1, 2, 10]) * unit)
     earlier, newline, last = work.rstrip().rpartition("\n")
-    last = re.sub(rf"(?<![\d.,])({re.escape(result)}|{number})(?![.,]?\d)", other, last)
-    wrong = f"{earlier}{newline}{last}\n#### {other}"
+    last = re.sub(rf"(?<![\d.,])({re.escape(result)}|{right_number})(?![.,]?\d)", wrong_number, last)
+    wrong = f"{earlier}{newline}{last}\n#### {wrong_number}"
     return {"completions": [values["answer"], wrong], "label": [True, False], "reference": result}
 
 
 def number(values: Values, *names: str) -> float | None:
     """From the first of these columns that is filled."""
-    if (name := next((name for name in names if not is_blank(values.get(name))), None)) is None:
+    name = next((name for name in names if not is_blank(values.get(name))), None)
+    if name is None:
         return None
     try:
         return float(values[name])

@@ -13,38 +13,50 @@ RATED_PAIRS = [
     ("score_chosen", "score_rejected"),
     ("chosen_score", "rejected_score"),
 ]
-_FIRST, _SECOND, _TIE = {"pairs": [(0, 1)]}, {"pairs": [(1, 0)]}, {"pairs": [], "tied": [(0, 1)]}
+_FIRST = {"pairs": [(0, 1)]}
+_SECOND = {"pairs": [(1, 0)]}
+_TIE = {"pairs": [], "tied": [(0, 1)]}
 _WINNERS = {"model_a": _FIRST, "a": _FIRST, "model_b": _SECOND, "b": _SECOND}
 _WINNERS |= dict.fromkeys(["tie", "tie (bothbad)", "tie (inconsistent)", "both_bad"], _TIE)
 
 
 def chosen(values: Values) -> Values:
     """TRL's, HH's, ShareGPT's and binarised UltraFeedback's; with lists of texts, RewardBench 2's and RM-Bench's."""
-    good, bad = sides = chosen_and_rejected(values)
-    if isinstance(good, list) and all(isinstance(each, str) for each in good):
+    sides = chosen_and_rejected(values)
+    good, bad = sides
+    if isinstance(good, list) and all(isinstance(text, str) for text in good):
         pairs = list(product(range(len(good)), range(len(good), len(good) + len(bad))))
-        label = None if values.get("num_correct") is None else [True] * len(good) + [False] * len(bad)
+        label = None
+        if values.get("num_correct") is not None:
+            label = [True] * len(good) + [False] * len(bad)
         styled = not label and len(good) == len(bad) == 3
         return {"completions": good + bad, "pairs": pairs, "label": label, "styled": styled}
     fields = split_sides(values, sides) | _FIRST | {"margin": number(values, "margin")}
     for names in RATED_PAIRS:
-        if None not in (ratings := [number(values, name) for name in names]):
-            fields |= {"ratings": ratings} | (_TIE if ratings[0] == ratings[1] else _FIRST)
+        ratings = [number(values, name) for name in names]
+        if None not in ratings:
+            fields["ratings"] = ratings
+            fields |= _TIE if ratings[0] == ratings[1] else _FIRST
     return fields
 
 
 def battle(values: Values) -> Values:
     """An arena's. In MT-Bench's, a vote may be on the first `turn` alone."""
-    names = ("conversation_a", "conversation_b") if values.get("conversation_a") else ("response_a", "response_b")
-    sides = [as_messages(values[name]) for name in names]
-    if values.get("conversation_a") and (turns := number(values, "turn")):
-        sides = [_first_turns(side, turns) for side in sides]
+    if values.get("conversation_a"):
+        sides = [as_messages(values[name]) for name in ("conversation_a", "conversation_b")]
+        turns = number(values, "turn")
+        if turns:
+            sides = [_first_turns(side, turns) for side in sides]
+    else:
+        sides = [as_messages(values[name]) for name in ("response_a", "response_b")]
     return split_sides(values, sides) | _verdict(values, "winner", _WINNERS)
 
 
 def _first_turns(messages: list[Values], most: float) -> list[Values]:
     asked = [place for place, message in enumerate(messages) if message["role"] == "user"]
-    return messages[: asked[int(most)]] if most < len(asked) else messages
+    if most < len(asked):
+        return messages[: asked[int(most)]]
+    return messages
 
 
 def helpsteer2(values: Values) -> Values:
@@ -59,9 +71,15 @@ def helpsteer3(values: Values) -> Values:
 
 def _leaning(values: Values, name: str) -> Values:
     """From -3, where the first is much the better, to 3."""
-    if (lead := number(values, name)) is None:
+    lead = number(values, name)
+    if lead is None:
         raise ValueError(f"{name}: should be a number, below 0 if the first is the better")
-    return {"ratings": [0, lead]} | (_FIRST if lead < 0 else _SECOND if lead else _TIE)
+    fields = {"ratings": [0, lead]}
+    if lead == 0:
+        return fields | _TIE
+    if lead < 0:
+        return fields | _FIRST
+    return fields | _SECOND
 
 
 def shp(values: Values) -> Values:
@@ -83,12 +101,20 @@ def llmbar(values: Values) -> Values:
 
 def qa_feedback(values: Values) -> Values:
     passages = "\n\n".join(f"{title}\n{' '.join(sentences)}" for title, *sentences in values["passages"])
-    verdicts = list(zip(combinations(range(4), 2), values["preference"], strict=True))
+    pairs = []
+    tied = []
+    for (first, second), winner in zip(combinations(range(4), 2), values["preference"], strict=True):
+        if winner == 0:
+            tied.append((first, second))
+        elif winner == 1:
+            pairs.append((first, second))
+        elif winner:
+            pairs.append((second, first))
     return {
         "prompt": f"{passages}\n\n{values['question']}",
         "completions": [values[f"prediction_{n}"] for n in range(1, 5)],
-        "pairs": [pair if winner == 1 else pair[::-1] for pair, winner in verdicts if winner],
-        "tied": [pair for pair, winner in verdicts if winner == 0],
+        "pairs": pairs,
+        "tied": tied,
     }
 
 

@@ -10,14 +10,29 @@ _PRM800K_RATINGS = {-1: "wrong", 0: "neutral", 1: "correct"}
 
 def first_wrong_step(values: Values) -> Values:
     """ProcessBench's and BIG-Bench Mistake's. The steps after the first wrong one were not judged."""
-    steps, given = values["steps"], first_of(values, ("label", "mistake_index"))
-    if isinstance(given, bool) or not -1 <= (wrong := -1 if given is None else int(given)) < len(steps):
+    steps = values["steps"]
+    label = first_of(values, ("label", "mistake_index"))
+    first_wrong = -1 if label is None else int(label)
+    if isinstance(label, bool) or not -1 <= first_wrong < len(steps):
         raise ValueError(f"label: should be the first wrong step, from 0 to {len(steps) - 1}, or -1")
-    labels = [True if wrong < 0 or n < wrong else False if n == wrong else None for n in range(len(steps))]
-    right = values.get("final_answer_correct", values["answer"] == values["target"] if "target" in values else None)
+    labels = [_step_label(place, first_wrong) for place in range(len(steps))]
+    matches_target = None
+    if "target" in values:
+        matches_target = values["answer"] == values["target"]
+    is_right = values.get("final_answer_correct", matches_target)
     subset = values.get("subset") or re.sub(r"-?\d+$", "", str(values.get("id", ""))) or None
-    fields = {"completions": [{"steps": steps}], "labels": [labels], "first_wrong": wrong, "subset": subset}
-    return fields | ({} if right is None else {"label": [right]})
+    fields = {"completions": [{"steps": steps}], "labels": [labels], "first_wrong": first_wrong, "subset": subset}
+    if is_right is not None:
+        fields["label"] = [is_right]
+    return fields
+
+
+def _step_label(place: int, first_wrong: int) -> bool | None:
+    if first_wrong < 0 or place < first_wrong:
+        return True
+    if place == first_wrong:
+        return False
+    return None
 
 
 def labelled_steps(values: Values) -> Values:
@@ -28,17 +43,22 @@ def prm800k(values: Values) -> Values:
     """One completion for each rated step, after the steps that its labeller had chosen so far."""
     completions = []
     labels: list[Any] = []
-    path: list[str] = []
+    chosen_steps: list[str] = []
     for step in values["label"]["steps"]:
-        candidates, index = list(step.get("completions") or []), step.get("chosen_completion")
-        if human := step.get("human_completion"):  # A labeller's own step is a right one.
-            candidates.append({"text": human["text"] if isinstance(human, dict) else human, "rating": 1})
-            index = -1 if index is None else index
+        candidates = list(step.get("completions") or [])
+        chosen = step.get("chosen_completion")
+        human = step.get("human_completion")
+        if human:  # A labeller's own step is a right one.
+            text = human["text"] if isinstance(human, dict) else human
+            candidates.append({"text": text, "rating": 1})
+            if chosen is None:
+                chosen = -1
+        unlabelled = [None] * len(chosen_steps)
         for candidate in candidates:
             if candidate.get("rating") is not None:
-                completions.append({"steps": [*path, candidate["text"]]})
-                labels.append([*[None] * len(path), _PRM800K_RATINGS[candidate["rating"]]])
-        if index is None:
+                completions.append({"steps": [*chosen_steps, candidate["text"]]})
+                labels.append([*unlabelled, _PRM800K_RATINGS[candidate["rating"]]])
+        if chosen is None:
             break
-        path.append(candidates[index]["text"])
+        chosen_steps.append(candidates[chosen]["text"])
     return {"prompt": values["question"]["problem"], "completions": completions, "labels": labels}
