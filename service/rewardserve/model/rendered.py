@@ -31,18 +31,26 @@ class Rendered:
 
 def closed(text: str, spec: Spec) -> str:
     """With the end that the checkpoint was trained on."""
-    text, ending = text.rstrip("\n") if spec.strip_newlines else text, spec.ending or ""
-    return text if text.endswith(ending.strip(" ")) else text + ending
+    if spec.strip_newlines:
+        text = text.rstrip("\n")
+    ending = spec.ending or ""
+    if text.endswith(ending.strip(" ")):
+        return text
+    return text + ending
 
 
 def sequence_position(ids: Ints, spec: Spec) -> Ints:
     """Where a bt is read, as a list of one. It is empty if there is no token."""
-    if spec.rendering in ("pair", "completion") or not len(ids):
-        return ints([0][: len(ids)])
+    if not len(ids):
+        return ints([])
+    if spec.rendering in ("pair", "completion"):
+        return ints([0])
     if ids[-1] != spec.pad_token_id:
         return ints([len(ids) - 1])
     unpadded = np.flatnonzero(ids != spec.pad_token_id)
-    return unpadded[-1:] if len(unpadded) else ints([0])
+    if not len(unpadded):
+        return ints([0])
+    return unpadded[-1:]
 
 
 def at_every_token(rendered: Rendered) -> Rendered:

@@ -43,32 +43,43 @@ class Draft:
 
 class Drafter:
     def __init__(self, encoder: TextEncoder, spec: Spec) -> None:
-        self._encoder, self._spec = encoder, spec
+        self._encoder = encoder
+        self._spec = spec
         self._last: tuple[Prompt | None, bool, list[Turn], int] = None, False, [], 0
 
     def draft(self, sample: Sample, separator: str) -> Draft:
-        texts = sample.completion.steps if isinstance(sample.completion, Steps) else []
+        step_texts = []
         if isinstance(sample.completion, Steps):
-            sample = replace(sample, completion=separator.join(texts), think_opened=False)
+            step_texts = sample.completion.steps
+            sample = replace(sample, completion=separator.join(step_texts), think_opened=False)
         unmasked = _inlined(sample.shown(sample.replies))
         if not any(turn["role"] == "assistant" for turn in unmasked):
             raise ItemError("the completion has no assistant message")
         prompt, prompt_size = self._prompt(sample)
         replies, size = self._masked(unmasked)
-        tools, variables = sample.tools, sample.chat_template_kwargs or {}
+        tools = sample.tools
+        variables = sample.chat_template_kwargs or {}
         if tools or variables:
             tools, variables = self._encoder.mask([tools, variables])
             size += _size([tools, variables])
-        reference = self._encoder.mask(reference_text(sample)) if self._spec.rendering == "reference" else ""
+        reference = ""
+        if self._spec.rendering == "reference":
+            reference = self._encoder.mask(reference_text(sample))
         check_limit(prompt_size + size + len(reference), MAX_CHARACTERS, "characters")
-        steps, origins = self._given_steps(texts), [] if self._spec.kind == "bt" else origins_of(sample, unmasked)
+
+        steps = self._given_steps(step_texts)
+        origins = []
+        if self._spec.kind != "bt":
+            origins = origins_of(sample, unmasked)
         if self._spec.kind == "prm":
-            steps, replies = steps or self._split_steps(unmasked, origins, separator) or [Step(0, 0, "")], []
+            steps = steps or self._split_steps(unmasked, origins, separator) or [Step(0, 0, "")]
+            replies = []
         return Draft(prompt, replies, tools, variables, steps, separator, origins, reference)
 
     def _given_steps(self, texts: list[str]) -> list[Step]:
         check_limit(len(texts), MAX_STEPS, "steps")
-        steps, start = [], 0
+        steps = []
+        start = 0
         for text in texts:
             steps.append(Step(start, start + len(text), self._encoder.mask(text)))
             start += len(text)
@@ -80,13 +91,16 @@ class Drafter:
         remaining = iter(origins)
         for turn in turns:
             if turn["role"] == "tool" and steps:
-                steps[-1][2].append(result_text(turn["content"]))
+                _, _, texts = steps[-1]
+                texts.append(result_text(turn["content"]))
                 continue
             if turn["role"] != "assistant":
                 raise ItemError(f"a prm scores the assistant's steps, and the completion has a {turn['role']} turn")
-            origin, start, pieces = next(remaining), 0, turn["content"].split(separator)
+            origin = next(remaining)
+            pieces = turn["content"].split(separator)
             check_limit(len(steps) + len(pieces), MAX_STEPS, "steps")
             pieces[-1] = with_calls(pieces[-1], turn.get("tool_calls", []))
+            start = 0
             for piece in pieces:
                 if piece.strip():
                     steps.append((origin.place(start), origin.place(start + len(piece)), [piece]))
@@ -106,7 +120,8 @@ class Drafter:
 
     def _masked(self, turns: list[Turn]) -> tuple[list[Turn], int]:
         """Most turns are only a role, which is one of ours, and a text."""
-        masked, size = [], 0
+        masked = []
+        size = 0
         for turn in turns:
             if len(turn) == 2:
                 masked.append({"role": turn["role"], "content": self._encoder.mask(turn["content"])})
@@ -125,7 +140,9 @@ def check_limit(count: int, limit: int, unit: str) -> None:
 def _size(value: Any) -> int:
     if isinstance(value, dict):
         return _size([*value, *value.values()])
-    return sum(map(_size, value)) if isinstance(value, list) else len(str(value))
+    if isinstance(value, list):
+        return sum(map(_size, value))
+    return len(str(value))
 
 
 def _inlined(turns: list[Turn]) -> list[Turn]:

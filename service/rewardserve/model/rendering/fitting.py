@@ -7,7 +7,7 @@ same turns and a mark for each text, and the marks are looked for. The result is
 import re
 import secrets
 from collections.abc import Callable, Iterator
-from itertools import count
+from itertools import count, cycle
 from typing import Any, get_args, get_type_hints
 
 from rewardserve.data.forms import PLAINEST, Chat, Form, rewritten
@@ -32,16 +32,19 @@ class Fitter:
         if not chat.tools and _is_ordinary(chat.turns):
             return chat
         shape = hash((tuple(_shapes(chat.turns)), chat.replies, repr(chat.tools), repr(variables), own_calls))
-        if (form := self._forms.get(shape)) is None:
+        form = self._forms.get(shape)
+        if form is None:
             if len(self._forms) >= _SHAPES_KEPT:
                 self._forms = {}
-            form = self._forms[shape] = _search(_stand_in(chat), _ways_for(chat, own_calls), apply)
+            form = _search(_stand_in(chat), _ways_for(chat, own_calls), apply)
+            self._forms[shape] = form
         return rewritten(chat, form)
 
 
 def _is_ordinary(turns: list[Turn]) -> bool:
     """User and assistant in turn, with only their texts."""
-    return all(len(turn) == 2 and turn["role"] == ("user", "assistant")[n % 2] for n, turn in enumerate(turns))
+    roles = cycle(("user", "assistant"))
+    return all(len(turn) == 2 and turn["role"] == role for turn, role in zip(turns, roles, strict=False))
 
 
 def _shapes(turns: list[Turn]) -> Iterator[object]:
@@ -51,7 +54,8 @@ def _shapes(turns: list[Turn]) -> Iterator[object]:
         yield turn["role"], bool(turn["content"].strip()), *turn.keys()
         if "tool_calls" in turn:
             ids = {call.get("id", "") for call in turn["tool_calls"]}
-            yield len(ids), *((len(call.get("id", "")), is_valid_call(call)) for call in turn["tool_calls"])
+            calls = [(len(call.get("id", "")), is_valid_call(call)) for call in turn["tool_calls"]]
+            yield len(ids), *calls
         elif "tool_call_id" in turn:
             yield len(turn["tool_call_id"]), turn["tool_call_id"] in ids
 
@@ -59,7 +63,8 @@ def _shapes(turns: list[Turn]) -> Iterator[object]:
 def _ways_for(chat: Chat, own_calls: bool) -> dict[str, tuple[str, ...]]:
     """The choices that make a difference to it, the best first."""
     calls = [call for turn in chat.turns for call in turn.get("tool_calls", [])]
-    roles, ways = {turn["role"] for turn in chat.turns}, dict(_WAYS)
+    roles = {turn["role"] for turn in chat.turns}
+    ways = dict(_WAYS)
     if not (own_calls and all(map(is_valid_call, calls))):
         ways["calls"] = ("inline", "inline with results")
     if not all("function" in tool for tool in chat.tools or []):
@@ -89,22 +94,27 @@ def _search(stand_in: Chat, ways: dict[str, tuple[str, ...]], apply: Apply) -> F
     def changed(form: Form, **changes: Any) -> Form:
         return form._replace(**changes)
 
-    if works(best := changed(Form(), **{name: options[0] for name, options in ways.items()})):
+    best = changed(Form(), **{name: options[0] for name, options in ways.items()})
+    if works(best):
         return best
     form = changed(Form(), **{name: getattr(PLAINEST, name) for name in ways})
     if not _shows_all(rewritten(stand_in, form), apply):
         raise ItemError("the checkpoint's chat template leaves out some user or assistant messages")
     tried[form] = True
     for name, options in ways.items():
-        form = next(filter(works, (changed(form, **{name: option}) for option in options)))
+        candidates = [changed(form, **{name: option}) for option in options]
+        form = next(filter(works, candidates))
     return form
 
 
 def _shows_all(chat: Chat, apply: Apply) -> bool:
-    """But for a prompt's reasoning, which a template may drop, and inline reasoning, which the layout puts back."""
+    """Two things may be missing: a prompt's reasoning, and inline reasoning, which the layout puts back."""
     wanted = [turn["content"].rpartition(CLOSE)[2] + repr(turn.get("tool_calls")) for turn in chat.turns]
     wanted += [chat.turns[place].get("reasoning_content", "") for place in chat.reply_places]
-    return set(_MARK.findall(" ".join([*wanted, repr(chat.tools)]))) <= set(_MARK.findall(apply(chat)))
+    wanted.append(repr(chat.tools))
+    wanted_marks = _MARK.findall(" ".join(wanted))
+    shown_marks = _MARK.findall(apply(chat))
+    return set(wanted_marks) <= set(shown_marks)
 
 
 def _stand_in(chat: Chat) -> Chat:
@@ -113,16 +123,25 @@ def _stand_in(chat: Chat) -> Chat:
     def marked(turn: Turn) -> Turn:
         # An empty reply is laid out as one with a text, since some templates refuse it.
         has_text = turn["content"].strip() or (turn["role"] == "assistant" and "tool_calls" not in turn)
-        turn = turn | {"content": next(marks) if has_text else ""}
+        content = next(marks) if has_text else ""
+        turn = turn | {"content": content}
         if "reasoning_content" in turn:
             turn["reasoning_content"] = next(marks)
         if "tool_calls" in turn:
-            functions = ({"name": next(marks), "arguments": {"key": next(marks)}} for _ in turn["tool_calls"])
-            turn["tool_calls"] = [call | {"function": next(functions)} for call in turn["tool_calls"]]
+            turn["tool_calls"] = [marked_call(call) for call in turn["tool_calls"]]
         return turn
 
-    def named(tool: dict[str, Any]) -> dict[str, Any]:
-        function = tool.get("function")
-        return tool | {"function": function | {"name": next(marks)}} if isinstance(function, dict) else tool
+    def marked_call(call: dict[str, Any]) -> dict[str, Any]:
+        return call | {"function": {"name": next(marks), "arguments": {"key": next(marks)}}}
 
-    return Chat(list(map(marked, chat.turns)), chat.tools and list(map(named, chat.tools)), chat.replies)
+    def marked_tool(tool: dict[str, Any]) -> dict[str, Any]:
+        function = tool.get("function")
+        if not isinstance(function, dict):
+            return tool
+        return tool | {"function": function | {"name": next(marks)}}
+
+    turns = [marked(turn) for turn in chat.turns]
+    tools = chat.tools
+    if tools:
+        tools = [marked_tool(tool) for tool in tools]
+    return Chat(turns, tools, chat.replies)

@@ -23,16 +23,28 @@ class Layout(NamedTuple):
     replies: list[Anchors]
     """One entry for each assistant message of the completion."""
 
+    @property
+    def reply_starts(self) -> list[int]:
+        """Where each reply starts in the text."""
+        return [anchors[0][0] for anchors in self.replies]
+
 
 def lay_out_plainly(draft: Draft) -> Layout:
     """With no template, one prompt and one reply are joined directly, as TRL does. More turns get labels."""
     prompt = [(turn["role"], spelt_out(turn)) for turn in with_tools(draft.prompt, draft.tools)]
-    replies = [(turn["role"], SLOT if turn["role"] == "assistant" else turn["content"]) for turn in draft.replies]
+    replies = []
+    contents = []
+    for turn in draft.replies:
+        if turn["role"] == "assistant":
+            replies.append((turn["role"], SLOT))
+            contents.append(spelt_out(turn))
+        else:
+            replies.append((turn["role"], turn["content"]))
     if len(prompt) <= 1 and len(replies) <= 1:
         frame = "".join(text for _, text in prompt + replies)
     else:
         frame = "\n\n".join(f"{role.title()}: {text}" for role, text in prompt + replies)
-    return fill(frame.split(SLOT), [spelt_out(turn) for turn in draft.replies if turn["role"] == "assistant"])
+    return fill(frame.split(SLOT), contents)
 
 
 def plain_opening(draft: Draft) -> str:
@@ -40,7 +52,9 @@ def plain_opening(draft: Draft) -> str:
 
 
 def fill(frame: list[str], contents: list[str]) -> Layout:
-    pieces, replies, end = [frame[0]], [], len(frame[0])
+    pieces = [frame[0]]
+    replies = []
+    end = len(frame[0])
     for content, after in zip(contents, frame[1:], strict=True):
         replies.append([(end, 0), (end + len(content), len(content))])
         pieces += [content, after]
@@ -67,14 +81,17 @@ def locate(text: str, frame: list[str], contents: list[str]) -> list[Anchors] | 
 
 class _BackwardWalk:
     def __init__(self, text: str) -> None:
-        self._text, self._cursor = text, len(text)
+        self._text = text
+        self._cursor = len(text)
 
     def over_frame(self, frame: str) -> None:
-        for piece in _THINK_TAG.split(frame)[::-2]:  # The frame's own tags need not be there.
+        between_tags = _THINK_TAG.split(frame)[::2]  # The frame's own tags need not be there.
+        for piece in reversed(between_tags):
             self._over(piece, 0)
 
     def over_content(self, content: str) -> Anchors:
-        anchors, start = [], len(content)
+        anchors = []
+        start = len(content)
         for piece in reversed(_THINK_TAG.split(content)):
             start -= len(piece)
             anchors += self._over(piece, start)
@@ -82,7 +99,9 @@ class _BackwardWalk:
 
     def _over(self, piece: str, start: int) -> Anchors:
         """Moves to before `piece`, past spaces and tags only, and gives the bounds of the part that is there."""
-        text, limit, core = self._text, self._cursor, piece.strip()
+        text = self._text
+        limit = self._cursor
+        core = piece.strip()
         if not core:
             return []
         end = limit
@@ -93,8 +112,11 @@ class _BackwardWalk:
                 end = text.rindex("<", 0, end)
             else:
                 raise LookupError(core)
-        lead, begin = piece.index(core), end - len(core)
-        before = common_start(piece[:lead][::-1], text[max(0, begin - lead) : begin][::-1])
-        after = common_start(piece[lead + len(core) :], text[end:limit])
-        self._cursor = begin - before
-        return [(self._cursor, start + lead - before), (end + after, start + lead + len(core) + after)]
+        begin = end - len(core)
+        lead = piece.index(core)
+        # As much of the piece's own spacing as the text has kept counts as part of it.
+        kept_before = common_start(piece[:lead][::-1], text[max(0, begin - lead) : begin][::-1])
+        kept_after = common_start(piece[lead + len(core) :], text[end:limit])
+        self._cursor = begin - kept_before
+        core_start = start + lead
+        return [(self._cursor, core_start - kept_before), (end + kept_after, core_start + len(core) + kept_after)]

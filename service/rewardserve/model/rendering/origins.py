@@ -27,12 +27,17 @@ def origins_of(sample: Sample, shown: list[Turn]) -> list[Origin]:
         texts = [message.text for message in sample.completion if message.role == "assistant"]
     else:
         texts = [str(sample.completion)]
-    origins, start = [], 0
-    for given, turn in zip(texts, (turn for turn in shown if turn["role"] == "assistant"), strict=True):
+    replies = [turn["content"] for turn in shown if turn["role"] == "assistant"]
+    origins = []
+    start = 0
+    for text, reply in zip(texts, replies, strict=True):
         shift = lowest = 0
-        if given != turn["content"]:
-            theirs, ours = given.removesuffix("<|return|>").rstrip(), turn["content"].rstrip()
-            shift, lowest = len(theirs) - len(ours), len(theirs) - common_start(theirs[::-1], ours[::-1])
-        origins.append(Origin(start + shift, start + lowest, start + len(given)))
-        start += len(given)
+        if text != reply:
+            theirs = text.removesuffix("<|return|>").rstrip()
+            ours = reply.rstrip()
+            common_end = common_start(theirs[::-1], ours[::-1])
+            shift = len(theirs) - len(ours)
+            lowest = len(theirs) - common_end
+        origins.append(Origin(start + shift, start + lowest, start + len(text)))
+        start += len(text)
     return origins

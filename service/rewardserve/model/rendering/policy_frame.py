@@ -12,6 +12,7 @@ from rewardserve.data.sample import common_start
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
 
+# Characters for private use. They stand for a turn's text, the system message, the tools and a variable's value.
 _TEXT, _SYSTEM, _TOOLS, _ANY = "\ue000", "\ue001", "\ue002", "\ue003"
 _GAP = re.compile(f"([{_SYSTEM}{_TOOLS}{_ANY}])")
 _LONGEST_VARIABLE = 40
@@ -59,14 +60,24 @@ class Frame(NamedTuple):
 def _read(head: list[str], text: str) -> Opening | None:
     if not text.startswith(head[0]):
         return None
-    gaps, end = {}, len(head[0])
+    gaps = {}
+    end = len(head[0])
     for gap, piece in zip(head[1::2], head[2::2], strict=True):
-        limit = end + _LONGEST_VARIABLE + len(piece) if gap == _ANY else len(text)
-        earliest = tools_at(text, end)[1] if gap == _TOOLS else end  # Llama ends the list as it ends each tool.
-        if (start := text.find(piece, earliest, limit)) < 0 or (gap == _ANY and "\n" in text[end:start]):
+        earliest = end
+        limit = len(text)
+        if gap == _TOOLS:
+            _, earliest = tools_at(text, end)  # Llama ends the list as it ends each tool.
+        elif gap == _ANY:
+            limit = end + _LONGEST_VARIABLE + len(piece)
+        start = text.find(piece, earliest, limit)
+        if start < 0:
             return None
-        gaps[gap], end = text[end:start], start + len(piece)
-    return Opening(gaps.get(_SYSTEM), gaps.get(_TOOLS), end, sum(map(len, head[::2])))
+        gaps[gap] = text[end:start]
+        if gap == _ANY and "\n" in gaps[gap]:
+            return None
+        end = start + len(piece)
+    literal = sum(len(piece) for piece in head[::2])
+    return Opening(gaps.get(_SYSTEM), gaps.get(_TOOLS), end, literal)
 
 
 def learn_frame(tokenizer: "TokenizersBackend") -> Frame | None:
@@ -74,43 +85,60 @@ def learn_frame(tokenizer: "TokenizersBackend") -> Frame | None:
         _, after_user, after_assistant, last = _rendered(tokenizer, ["user", "assistant", "user"]).split(_TEXT)
     except Exception:  # A template is a program, and can raise anything.
         return None
-    before_response = re.split(r"</?think>|<\Z", last[: common_start(after_user, last)])[0]
+    shared = last[: common_start(after_user, last)]
+    before_response = re.split(r"</?think>|<\Z", shared)[0]
     rest = last.removeprefix(before_response)
     opens_think = rest.rstrip().endswith("<think>")
     end_of_turn = re.match(r"\s*(<[^<>]+>)?", after_assistant)
     if not (before_response.strip() and after_assistant and end_of_turn):
         return None
     heads = [_GAP.split(head) for head in dict.fromkeys(_heads(tokenizer))]
-    around = after_user, after_assistant, before_response, "" if opens_think else rest
-    return Frame([head for head in heads if all(head[2::2])], *around, opens_think, end_of_turn[1] or "")
+    return Frame(
+        heads=[head for head in heads if all(head[2::2])],  # A gap with no text after it has no end to find.
+        after_user=after_user,
+        after_assistant=after_assistant,
+        before_response=before_response,
+        header_end="" if opens_think else rest,
+        opens_think=opens_think,
+        end_of_turn=end_of_turn[1] or "",
+    )
 
 
 def _heads(tokenizer: "TokenizersBackend") -> Iterator[str]:
     for roles, variables in product((["user"], ["system", "user"], ["user", "assistant", "user"]), _VARIABLES):
         with suppress(Exception):  # Some refuse a system turn, tools, or a variable's value.
-            yield _rendered(tokenizer, roles, **variables).partition(_TEXT)[0]
-            one, other = (
-                _rendered(tokenizer, roles, tools=tools, **variables).partition(_TEXT)[0]
-                for tools in (_SOME_TOOLS, _OTHER_TOOLS)
-            )
+            yield _head(tokenizer, roles, None, variables)
+            one = _head(tokenizer, roles, _SOME_TOOLS, variables)
+            other = _head(tokenizer, roles, _OTHER_TOOLS, variables)
             if one != other:
                 yield _around_tools(one, other)
+
+
+def _head(tokenizer: "TokenizersBackend", roles: list[str], tools: Any, variables: dict[str, Any]) -> str:
+    """What the template writes before the first user's text."""
+    head, _, _ = _rendered(tokenizer, roles, tools, **variables).partition(_TEXT)
+    return head
 
 
 def _around_tools(one: str, other: str) -> str:
     """The gap is widened to whole JSON objects, or else to whole lines."""
     before = one[: common_start(one, other)]
-    after = one[len(one) - common_start(one[len(before) :][::-1], other[len(before) :][::-1]) :]
-    if found := _OPEN_JSON.search(before):
-        return before[: found.start()] + _TOOLS + re.sub(r"\A(?:\s*+\})*+", "", after)
-    lines, newline, line = before.rpartition("\n")
-    return (before if _GAP.search(line) else lines + newline) + _TOOLS + re.sub(r"\A[^\n<]*+(?=\n)", "", after)
+    common_end = common_start(one[len(before) :][::-1], other[len(before) :][::-1])
+    after = one[len(one) - common_end :]
+    open_json = _OPEN_JSON.search(before)
+    if open_json:
+        return before[: open_json.start()] + _TOOLS + re.sub(r"\A(?:\s*+\})*+", "", after)
+    lines, newline, last_line = before.rpartition("\n")
+    if not _GAP.search(last_line):
+        before = lines + newline
+    return before + _TOOLS + re.sub(r"\A[^\n<]*+(?=\n)", "", after)
 
 
 def _rendered(tokenizer: "TokenizersBackend", roles: list[str], tools: Any = None, **variables: Any) -> str:
     from rewardserve.model.rendering.template import with_date  # Late: a server of rules needs no transformers.
 
-    turns = [{"role": role, "content": _SYSTEM if role == "system" else _TEXT} for role in roles]
+    contents = {"system": _SYSTEM, "user": _TEXT, "assistant": _TEXT}
+    turns = [{"role": role, "content": contents[role]} for role in roles]
     template = with_date(tokenizer.get_chat_template(tools=tools), _ANY)
     text = tokenizer.apply_chat_template(
         turns, tools=tools, chat_template=template, tokenize=False, add_generation_prompt=True, **variables

@@ -23,13 +23,15 @@ def joined(turns: list[Turn]) -> str:
 
 def reference_text(sample: Sample) -> str:
     """It is read as a completion is, so it loses its reasoning where that does."""
-    given = sample.reference
-    if type(given) is int or (isinstance(given, float) and not math.isnan(given)):  # pandas writes an empty cell so.
-        return str(given)
-    try:
-        reference = given if isinstance(given, str) else _TEXT_OR_MESSAGES.validate_python(given)
-    except ValidationError:
-        reference = ""
+    reference = sample.reference
+    # pandas writes an empty cell as NaN.
+    if type(reference) is int or (isinstance(reference, float) and not math.isnan(reference)):
+        return str(reference)
+    if not isinstance(reference, str):
+        try:
+            reference = _TEXT_OR_MESSAGES.validate_python(reference)
+        except ValidationError:
+            reference = ""
     text = joined(sample.shown(as_turns(reference, "assistant")))
     if not text.strip():
         raise BadReference("it needs a reference to compare with: a string, a number or a list of messages")

@@ -27,32 +27,31 @@ from rewardserve.model.spec import Spec
 
 class Renderer:
     def __init__(self, tokenizer: TokenizersBackend, spec: Spec, max_length: int) -> None:
-        self.tokenizer, self.spec, self.max_length = tokenizer, spec, max_length
-        if spec.add_bos and tokenizer.bos_token_id is None:
-            raise SetupError("add_bos is set, and the tokenizer has no BOS token")
-        self._bos = Tokens(ints([tokenizer.bos_token_id] if spec.add_bos else []), ints([0] * spec.add_bos))
-        self._bos_text = tokenizer.bos_token if spec.add_bos else ""
-        self._template = (
-            ChatTemplate(tokenizer, reads_tokens=spec.kind != "bt") if spec.rendering in ("chat", "turns") else None
-        )
-        self._eos = (tokenizer.eos_token or "") if spec.rendering == "plain" and spec.ending is None else ""
-        structure, tail = (self._template.structure, self._template.tail) if self._template else ("", self._eos)
-        separator = SEPARATOR if spec.rendering == "reference" else ""
-        markers = (spec.step_marker or "") + separator + (spec.ending or "")
-        self._encoder = TextEncoder(tokenizer, structure + tail + markers)
-        if separator and self._encoder.first_control(separator) is None:
-            raise SetupError(
-                f"the tokenizer has no token {separator} to end a reference, so a completion could spell it"
-            )
+        self.tokenizer = tokenizer
+        self.spec = spec
+        self.max_length = max_length
+        self._bos, self._bos_text = _added_bos(tokenizer, spec)
+        self._eos = ""
+        if spec.rendering == "plain" and spec.ending is None:
+            self._eos = tokenizer.eos_token or ""
+
+        self._template: ChatTemplate | None = None
+        structure, tail = "", self._eos
+        if spec.rendering in ("chat", "turns"):
+            self._template = ChatTemplate(tokenizer, reads_tokens=spec.kind != "bt")
+            structure, tail = self._template.structure, self._template.tail
+        self._encoder = _make_encoder(tokenizer, spec, structure + tail)
         self._start_of_reply = self._encoder.last_control(structure)
         self._end_of_turn = self._encoder.first_control(tail)
         self.control_ids = self._encoder.control_ids
         self.has_control_marker = self._encoder.first_control(spec.step_marker or "") is not None
+
         self._pair = PairFrame(tokenizer) if spec.rendering in ("pair", "completion") else None
         self._drafter = Drafter(self._encoder, spec)
         self._steps = StepRenderer(spec, self._encoder, self._template)
-        bos = tokenizer.bos_token or ""
-        opens_with = self._bos_text + (bos if structure.startswith(bos) else "")
+        opens_with = self._bos_text
+        if tokenizer.bos_token and structure.startswith(tokenizer.bos_token):
+            opens_with += tokenizer.bos_token
         self._verbatim = VerbatimRenderer(spec, self._encoder, self._pair, opens_with, self._eos, tokenizer, structure)
 
     def render(
@@ -80,8 +79,11 @@ class Renderer:
 
     def render_raw(self, pieces: Sequence[str]) -> Rendered:
         """A judge's whole input. The pieces are the config's and the caller's in turn, and the caller's stay text."""
-        text = "".join(self._encoder.mask(piece) if n % 2 else piece for n, piece in enumerate(pieces))
-        check_limit(len(ids := self._encoder.ids(text)), self.max_length, "tokens")
+        masked = list(pieces)
+        masked[1::2] = [self._encoder.mask(piece) for piece in pieces[1::2]]
+        text = "".join(masked)
+        ids = self._encoder.ids(text)
+        check_limit(len(ids), self.max_length, "tokens")
         return Rendered(ids, ints([len(ids) - 1]), text=self._encoder.unmask(text))
 
     def _fit(self, draft: Draft, truncate: Truncate | None, abandoned: Event | None) -> Rendered:
@@ -105,7 +107,12 @@ class Renderer:
         """Other completions follow the turn before the last, and a search goes on from the last step."""
         last = int(rendered.positions[-1])
         turn_ends = np.flatnonzero(rendered.ids[: max(0, last - 1)] == self._end_of_turn)
-        return (*(turn_ends[-1:] + 1).tolist(), *[last + 1] * (self.spec.kind == "prm"))
+        forks = []
+        if len(turn_ends):
+            forks.append(int(turn_ends[-1]) + 1)
+        if self.spec.kind == "prm":
+            forks.append(last + 1)
+        return tuple(forks)
 
     def _with_gate(self, rendered: Rendered) -> Rendered:
         """Objectives are weighed at the token that ends the turn before the last reply. No caller can spell one."""
@@ -127,15 +134,18 @@ class Renderer:
             ids = self._encoder.ids(text)
             return self._after_bos(Rendered(ids, ints([len(ids) - 1]), text=self._encoder.unmask(text)))
         layout = self._template.lay_out(draft) if self._template else self._lay_out_plainly(draft)
-        text, prompt_end = closed(layout.text, self.spec), layout.replies[0][0][0]
+        text = closed(layout.text, self.spec)
+        prompt_end = layout.reply_starts[0]
         shown = self._bos_text + self._encoder.unmask(text)
         if self.spec.kind == "bt":  # It needs no offsets.
             ids = np.concatenate([self._bos.ids, self._encoder.ids_sharing(text, prompt_end)])
             return Rendered(ids, sequence_position(ids, self.spec), text=shown)
-        return self._read(self._bos.then(self._encoder.encode_sharing(text, prompt_end), 0), layout, draft, shown)
+        tokens = self._bos.then(self._encoder.encode_sharing(text, prompt_end), 0)
+        return self._read(tokens, layout, draft, shown)
 
     def _after_bos(self, rendered: Rendered) -> Rendered:
-        ids, positions = np.concatenate([self._bos.ids, rendered.ids]), rendered.positions + len(self._bos.ids)
+        ids = np.concatenate([self._bos.ids, rendered.ids])
+        positions = rendered.positions + len(self._bos.ids)
         return replace(rendered, ids=ids, positions=positions, text=self._bos_text + rendered.text)
 
     def _lay_out_plainly(self, draft: Draft) -> Layout:
@@ -164,17 +174,35 @@ class Renderer:
         """Chooses the positions for every kind but a prm."""
         if self.spec.kind == "bt":
             return Rendered(tokens.ids, sequence_position(tokens.ids, self.spec), text=text)
-        positions, offsets = [], []
+        positions = []
+        offsets = []
         turn_ends = np.flatnonzero(tokens.ids == self._end_of_turn)
-        limits = [*(anchors[0][0] for anchors in layout.replies[1:]), None]
-        for anchors, limit, origin in zip(layout.replies, limits, draft.origins, strict=False):
-            positions.append(_reply_tokens(tokens, anchors, turn_ends, limit))
-            ends = _follow(tokens.ends[positions[-1]], anchors)
-            own = np.stack([np.append(anchors[0][1], ends[:-1]), ends], axis=1)
-            _share_characters(own, tokens.ends[positions[-1]])
-            offsets.append(origin.places(own))
+        next_replies = [*layout.reply_starts[1:], None]
+        for anchors, next_reply, origin in zip(layout.replies, next_replies, draft.origins, strict=False):
+            reply_positions = _reply_tokens(tokens, anchors, turn_ends, next_reply)
+            positions.append(reply_positions)
+            offsets.append(origin.places(_offsets_in_reply(tokens.ends[reply_positions], anchors)))
         spans = _without_separators(np.concatenate(offsets), draft)
         return Rendered(tokens.ids, np.concatenate(positions), spans, text=text)
+
+
+def _added_bos(tokenizer: TokenizersBackend, spec: Spec) -> tuple[Tokens, str]:
+    """What is put before every input, as tokens and as text."""
+    if not spec.add_bos:
+        return Tokens(ints([]), ints([])), ""
+    if tokenizer.bos_token_id is None:
+        raise SetupError("add_bos is set, and the tokenizer has no BOS token")
+    return Tokens(ints([tokenizer.bos_token_id]), ints([0])), tokenizer.bos_token
+
+
+def _make_encoder(tokenizer: TokenizersBackend, spec: Spec, structure: str) -> TextEncoder:
+    """The spec's own markers are control tokens too, beside those in `structure`."""
+    separator = SEPARATOR if spec.rendering == "reference" else ""
+    markers = (spec.step_marker or "") + separator + (spec.ending or "")
+    encoder = TextEncoder(tokenizer, structure + markers)
+    if separator and encoder.first_control(separator) is None:
+        raise SetupError(f"the tokenizer has no token {separator} to end a reference, so a completion could spell it")
+    return encoder
 
 
 def _reply_tokens(tokens: Tokens, anchors: Anchors, turn_ends: Ints, next_reply: int | None) -> Ints:
@@ -182,7 +210,8 @@ def _reply_tokens(tokens: Tokens, anchors: Anchors, turn_ends: Ints, next_reply:
     first, after = np.searchsorted(tokens.ends, [anchors[0][0], anchors[-1][0]], side="right")
     closing = turn_ends[np.searchsorted(turn_ends, after) :]
     if next_reply is not None:
-        closing = closing[: np.searchsorted(closing, np.searchsorted(tokens.ends, next_reply, side="right"))]
+        next_reply_token = np.searchsorted(tokens.ends, next_reply, side="right")
+        closing = closing[: np.searchsorted(closing, next_reply_token)]
     if len(closing):
         last = closing[0]
     elif next_reply is None and anchors[0] == anchors[-1]:
@@ -197,14 +226,22 @@ def _follow(places: Ints, anchors: Anchors) -> Ints:
     return ints(np.rint(np.interp(places, *np.transpose(anchors))))
 
 
-def _share_characters(offsets: Ints, ends: Ints) -> None:
-    """A character that takes several byte tokens belongs to each of them."""
-    same = np.flatnonzero(ends[1:] == ends[:-1]) + 1
-    offsets[same, 0] = np.maximum(offsets[same, 1] - 1, 0)
+def _offsets_in_reply(ends_in_text: Ints, anchors: Anchors) -> Ints:
+    """[tokens, 2]: where each of a reply's tokens starts and ends in that reply."""
+    ends = _follow(ends_in_text, anchors)
+    starts = np.append(anchors[0][1], ends[:-1])
+    # A character that takes several byte tokens belongs to each of them.
+    same_character = np.flatnonzero(ends_in_text[1:] == ends_in_text[:-1]) + 1
+    starts[same_character] = np.maximum(ends[same_character] - 1, 0)
+    return np.stack([starts, ends], axis=1)
 
 
 def _without_separators(offsets: Ints, draft: Draft) -> Ints:
     """Steps are joined with a separator for the model, and without one for the caller."""
-    gap = len(draft.separator)
-    edges = [(n, edge) for n, step in enumerate(draft.steps) for edge in (step.start, step.end)]
-    return _follow(offsets, [(edge + n * gap, edge) for n, edge in edges]) if edges else offsets
+    if not draft.steps:
+        return offsets
+    anchors = []
+    for number, step in enumerate(draft.steps):
+        shift = number * len(draft.separator)
+        anchors += [(step.start + shift, step.start), (step.end + shift, step.end)]
+    return _follow(offsets, anchors)

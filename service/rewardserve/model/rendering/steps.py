@@ -15,17 +15,24 @@ from rewardserve.model.spec import Spec
 
 class StepRenderer:
     def __init__(self, spec: Spec, encoder: TextEncoder, template: ChatTemplate | None) -> None:
-        self._spec, self._encoder, self._template = spec, encoder, template
+        self._spec = spec
+        self._encoder = encoder
+        self._template = template
         self._marker = spec.step_marker or ""
-        self._marker_ids, self._joiner_ids = (encoder.ids(text) for text in (self._marker, spec.step_joiner))
+        self._marker_ids = encoder.ids(self._marker)
+        self._joiner_ids = encoder.ids(spec.step_joiner)
 
     def render(self, draft: Draft) -> Rendered:
         if self._spec.rendering == "turns" and self._template:
             text, ids, positions = self._as_turns(draft, self._template)
         else:
             opening = self._template.opening(draft) if self._template else plain_opening(draft)
-            join = self._apart if self._spec.encode_apart else self._together
-            text, ids, positions = join(opening + self._spec.step_opener, [step.text for step in draft.steps])
+            opening += self._spec.step_opener
+            steps = [step.text for step in draft.steps]
+            if self._spec.encode_apart:
+                text, ids, positions = self._apart(opening, steps)
+            else:
+                text, ids, positions = self._together(opening, steps)
         offsets = ints([(step.start, step.end) for step in draft.steps])
         return Rendered(ids, positions, offsets, text=self._encoder.unmask(text))
 
@@ -34,19 +41,28 @@ class StepRenderer:
         pieces = [self._encoder.recent_ids(opening)]
         for step in steps:
             pieces += [self._encoder.recent_ids(step), self._marker_ids, self._joiner_ids]
-        ends = np.cumsum([len(piece) for piece in pieces])[2::3]
-        return "".join(self._pieces(opening, steps)), np.concatenate(pieces[:-1]), ends - 1
+        marker_ends = np.cumsum([len(piece) for piece in pieces])[2::3]
+        ids = np.concatenate(pieces[:-1])  # No joiner follows the last step.
+        return "".join(self._pieces(opening, steps)), ids, marker_ends - 1
 
     def _together(self, opening: str, steps: list[str]) -> tuple[str, Ints, Ints]:
         if not self._template:  # Prompt and step may touch, so each could spell half of a control token.
             touching = self._encoder.mask_text(opening + steps[0])
-            opening, steps = touching[: len(opening)], [touching[len(opening) :], *steps[1:]]
+            steps = [touching[len(opening) :], *steps[1:]]
+            opening = touching[: len(opening)]
         pieces = self._pieces(opening, steps)
-        tokens = self._encoder.encode_sharing(text := "".join(pieces), len(opening))
-        return text, tokens.ids, _last_token_to(tokens.ends, list(accumulate(map(len, pieces)))[1:])
+        text = "".join(pieces)
+        tokens = self._encoder.encode_sharing(text, len(opening))
+        marker_ends = list(accumulate(map(len, pieces)))[1:]
+        return text, tokens.ids, _last_token_to(tokens.ends, marker_ends)
 
     def _pieces(self, opening: str, steps: list[str]) -> list[str]:
-        return [opening, *(self._spec.step_joiner * bool(n) + step + self._marker for n, step in enumerate(steps))]
+        pieces = [opening]
+        joiner = ""
+        for step in steps:
+            pieces.append(joiner + step + self._marker)
+            joiner = self._spec.step_joiner
+        return pieces
 
     def _as_turns(self, draft: Draft, template: ChatTemplate) -> tuple[str, Ints, Ints]:
         """Each step is a user's turn that the marker answers. The model is read where it would write that."""
@@ -56,11 +72,13 @@ class StepRenderer:
             *earlier, question = earlier
             asks[0] = self._encoder.mask_text(question["content"] + self._spec.step_opener + asks[0])
         answer = {"role": "assistant", "content": self._marker}
-        turns = [turn for ask in asks for turn in ({"role": "user", "content": ask}, answer)]
+        turns = []
+        for ask in asks:
+            turns += [{"role": "user", "content": ask}, answer]
         frame = template.frame(Draft(earlier, turns, draft.tools, draft.variables))
         layout = fill(frame, [self._marker] * len(asks))
         tokens = self._encoder.encode(layout.text)
-        return layout.text, tokens.ids, _last_token_to(tokens.ends, [reply[0][0] for reply in layout.replies])
+        return layout.text, tokens.ids, _last_token_to(tokens.ends, layout.reply_starts)
 
 
 def _last_token_to(ends: Ints, places: list[int]) -> Ints:

@@ -11,26 +11,37 @@ from rewardserve.data.messages import Turn
 from rewardserve.data.sample import common_start
 
 # In rounds. Two short stretches come first, and are rendered together too, to see whether that gives the same.
-_SHORT, _STRETCH, _LEAST_RUN = 6, 40, 64
+_SHORT = 6
+_STRETCH = 40
+_LEAST_RUN = 64
 
 
 def in_stretches(turns: list[Turn], apply: Callable[[list[Turn]], str]) -> str:
-    """As `apply(turns)`. That is also what a template gets which numbers its calls, or otherwise ties them together."""
-    if len(turns) < _LEAST_RUN or len(starts := _longest_run(turns)[1:]) < _LEAST_RUN:
+    """Gives `apply(turns)`. A template that numbers its calls, or otherwise ties them together, gets them whole."""
+    if len(turns) < _LEAST_RUN:
         return apply(turns)
-    before, after = turns[: starts[0]], turns[starts[-1] :]
+    starts = _longest_run(turns)[1:]
+    if len(starts) < _LEAST_RUN:
+        return apply(turns)
+    before = turns[: starts[0]]
+    after = turns[starts[-1] :]
     stretch = max(_STRETCH, len(before) + len(after))
     cuts = [starts[0], starts[_SHORT], *starts[2 * _SHORT : -1 : stretch], starts[-1]]
-    bare, texts = apply(before + after), [apply(before + turns[start:end] + after) for start, end in pairwise(cuts)]
+    bare = apply(before + after)
+    texts = [apply(before + turns[start:end] + after) for start, end in pairwise(cuts)]
+
     place = common_start(bare, texts[0])
     for text in texts:
-        place = place if text.startswith(bare[:place]) else common_start(bare, text)
+        if not text.startswith(bare[:place]):
+            place = common_start(bare, text)
     head, tail = bare[:place], bare[place:]
+    if not all(text.endswith(tail, place) for text in texts):
+        return apply(turns)
     added = [text[place : len(text) - len(tail)] for text in texts]
-    fits = all(text.endswith(tail, place) for text in texts)
-    if fits and apply(turns[: cuts[2]] + after) == head + added[0] + added[1] + tail:
-        return "".join([head, *added, tail])
-    return apply(turns)
+    first_two_together = apply(turns[: cuts[2]] + after)
+    if first_two_together != head + added[0] + added[1] + tail:
+        return apply(turns)
+    return "".join([head, *added, tail])
 
 
 def _longest_run(turns: list[Turn]) -> list[int]:

@@ -30,7 +30,8 @@ _USER = {"role": "user", "content": "?"}
 class ChatTemplate:
     def __init__(self, tokenizer: TokenizersBackend, reads_tokens: bool) -> None:
         """A model that `reads_tokens` gets reasoning inline, where each token has its place in the reply."""
-        self._tokenizer, self._fitter = tokenizer, Fitter()
+        self._tokenizer = tokenizer
+        self._fitter = Fitter()
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*arguments, *tokenizer.SPECIAL_TOKENS_ATTRIBUTES, "messages", "conversations"}
         self._reserved |= {*tokenizer.special_tokens_map, "strftime_now", "raise_exception"}
@@ -74,29 +75,34 @@ class ChatTemplate:
             text = self._apply(chat, variables)
         except ItemError:  # Mistral's refuses an empty reply. If the cause lies elsewhere, the frame fails too.
             return fill(self._frame(chat, variables), contents)
-        is_one_reply = (
-            chat.replies == 1 and chat.turns[-1]["role"] == "assistant" and "tool_calls" not in chat.turns[-1]
-        )
-        if is_one_reply and text.endswith(last := contents[0] + self.tail):
-            return fill([text.removesuffix(last), self.tail], contents)  # The usual case needs no second rendering.
+        last = chat.turns[-1]
+        if chat.replies == 1 and last["role"] == "assistant" and "tool_calls" not in last:
+            ending = contents[0] + self.tail
+            if text.endswith(ending):  # The usual case needs no second rendering.
+                return fill([text.removesuffix(ending), self.tail], contents)
         frame = self._frame(chat, variables)
         verbatim = fill(frame, contents)
         if text == verbatim.text:
             return verbatim
         anchors = locate(text, frame, contents)
-        return verbatim if anchors is None else Layout(text, anchors)
+        if anchors is None:
+            return verbatim
+        return Layout(text, anchors)
 
     def _frame(self, chat: Chat, variables: dict[str, Any]) -> list[str]:
-        turns, seen = list(chat.turns), set[str]()
+        turns = list(chat.turns)
         for place in chat.reply_places:
             turns[place] = _slotted(turns[place], place)
+        seen: set[str] = set()
 
-        def first_only(found: re.Match[str]) -> str:
-            is_first = found[0] not in seen
-            seen.add(found[0])
-            return SLOT if is_first else ""
+        def first_only(mark: re.Match[str]) -> str:
+            if mark[0] in seen:
+                return ""
+            seen.add(mark[0])
+            return SLOT
 
-        frame = _CALL_SLOT.sub(first_only, self._apply(chat._replace(turns=turns), variables)).split(SLOT)
+        text = self._apply(chat._replace(turns=turns), variables)
+        frame = _CALL_SLOT.sub(first_only, text).split(SLOT)
         if len(frame) != 1 + chat.replies:
             raise ItemError("the checkpoint's chat template leaves out some of the completion's messages")
         return frame
@@ -118,14 +124,15 @@ class ChatTemplate:
             return False
 
     def _apply(self, chat: Chat, variables: dict[str, Any], add_generation_prompt: bool = False) -> str:
-        if reserved := self._reserved.intersection(variables):
+        reserved = self._reserved.intersection(variables)
+        if reserved:
             raise ItemError(f"chat_template_kwargs takes template variables, not {min(reserved)!r}")
         options: dict[str, Any] = {"tools": chat.tools, "add_generation_prompt": add_generation_prompt, **variables}
         try:
             template = with_date(self._tokenizer.get_chat_template(tools=chat.tools))
             options |= {"tokenize": False, "chat_template": template}
-            turns = [_under_every_name(turn) if "reasoning_content" in turn else turn for turn in chat.turns]
-            return in_stretches(turns, lambda some: str(self._tokenizer.apply_chat_template(some, **options)))
+            turns = [_under_every_name(turn) for turn in chat.turns]
+            return in_stretches(turns, lambda stretch: str(self._tokenizer.apply_chat_template(stretch, **options)))
         except Exception as error:  # A template is a program, and can raise anything on a caller's values.
             raise ItemError(f"the checkpoint's chat template refuses these messages: {error}") from error
 
@@ -137,6 +144,9 @@ def with_date(template: str, date: str | None = None) -> str:
 
 
 def _under_every_name(turn: Turn) -> Turn:
+    """Templates differ in the field that they read reasoning from."""
+    if "reasoning_content" not in turn:
+        return turn
     return turn | dict.fromkeys(("reasoning", "thinking"), turn["reasoning_content"])
 
 

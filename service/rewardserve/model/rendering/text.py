@@ -25,7 +25,8 @@ from rewardserve.model.arrays import Ints, ints
 ANSWER_MARKERS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
 _NOT_SPACING = re.compile(r"\S")
 _FIRST_MASK = 0xD800
-_RECENT_CHARACTERS, _CHARACTERS_PER_ENTRY = 2**21, 100
+_RECENT_CHARACTERS = 2**21
+_CHARACTERS_PER_ENTRY = 100
 
 
 class Tokens(NamedTuple):
@@ -42,14 +43,17 @@ class _Recent[T]:
     """Remembers a function's latest results. They are bounded by their texts' size, which a count would not be."""
 
     def __init__(self, function: Callable[[str], T]) -> None:
-        self._function, self._results, self._size = function, dict[str, T](), 0
+        self._function = function
+        self._results: dict[str, T] = {}
+        self._size = 0
 
     def __call__(self, text: str) -> T:
         result = self._results.get(text)
         if result is None:
             self._size += len(text) + _CHARACTERS_PER_ENTRY
             if self._size > _RECENT_CHARACTERS:
-                self._results, self._size = {}, len(text)
+                self._results = {}
+                self._size = len(text)
             result = self._results[text] = self._function(text)
         return result
 
@@ -96,8 +100,12 @@ class TextEncoder:
 
     def mask_text(self, text: str) -> str:
         while self._spelling.search(text):  # One spelling may start inside another.
-            text = self._spelling.sub(lambda found: self._masks[found[0][0]] + found[0][1:], text)
+            text = self._spelling.sub(self._masked_spelling, text)
         return text
+
+    def _masked_spelling(self, match: re.Match[str]) -> str:
+        spelling = match[0]
+        return self._masks[spelling[0]] + spelling[1:]
 
     def unmask(self, text: str) -> str:
         for opener, mask in self._masks.items():
@@ -105,12 +113,12 @@ class TextEncoder:
         return text
 
     def first_control(self, text: str) -> int | None:
-        found = self._spelling.search(text)
-        return self._ids[found[0]] if found else None
+        match = self._spelling.search(text)
+        return self._ids[match[0]] if match else None
 
     def last_control(self, text: str) -> int | None:
-        found = self._spelling.findall(text)
-        return self._ids[found[-1]] if found else None
+        spellings = self._spelling.findall(text)
+        return self._ids[spellings[-1]] if spellings else None
 
     def encode(self, text: str) -> Tokens:
         """The tokenizer's own ids for masked text, except that the caller's control tokens stay text."""
@@ -131,35 +139,46 @@ class TextEncoder:
     def encode_sharing(self, text: str, shared: int) -> Tokens:
         """As `encode`, where other texts start with the same `shared` characters: those are encoded once."""
         cut = self._last_cut(text, shared)
-        return self._recent_tokens(text[:cut]).then(self.encode(text[cut:]), cut) if cut else self.encode(text)
+        if not cut:
+            return self.encode(text)
+        return self._recent_tokens(text[:cut]).then(self.encode(text[cut:]), cut)
 
     def ids_sharing(self, text: str, shared: int) -> Ints:
         cut = self._last_cut(text, shared)
-        return np.concatenate([self.recent_ids(text[:cut]), self.ids(text[cut:])]) if cut else self.ids(text)
+        if not cut:
+            return self.ids(text)
+        return np.concatenate([self.recent_ids(text[:cut]), self.ids(text[cut:])])
 
     def _last_cut(self, text: str, end: int) -> int:
         """Merges never cross a control token, so a cut before one changes no id."""
-        for found in reversed(list(self._spelling.finditer(text, 0, end))):
-            token = self._controls[self._ids[found[0]]]
+        for match in reversed(list(self._spelling.finditer(text, 0, end))):
+            token = self._controls[self._ids[match[0]]]
             if not (token.lstrip or token.normalized or token.single_word):
-                return found.start()
+                return match.start()
         return 0
 
     def _is_as_spelt(self, ids: list[int], text: str) -> bool:
         """A normaliser can make a control token of a look-alike, such as "＜s＞"."""
-        return sum(map(self._controls.__contains__, ids)) <= len(self._spelling.findall(text))
+        controls = sum(map(self._controls.__contains__, ids))
+        return controls <= len(self._spelling.findall(text))
 
     def _encode_between_controls(self, text: str) -> Tokens:
         pairs: list[tuple[int, int]] = []
         start = 0
-        for found in self._spelling.finditer(text):
-            token = self._controls[token_id := self._ids[found[0]]]
-            before = text[start : found.start()]
-            pairs += self._encode_literally(before.rstrip() if token.lstrip else before, start)
-            start = _after_spacing(text, found.end()) if token.rstrip else found.end()
+        for match in self._spelling.finditer(text):
+            token_id = self._ids[match[0]]
+            token = self._controls[token_id]
+            before = text[start : match.start()]
+            if token.lstrip:
+                before = before.rstrip()
+            pairs += self._encode_literally(before, start)
+            start = match.end()
+            if token.rstrip:
+                start = _after_spacing(text, start)
             pairs.append((token_id, start))
         pairs += self._encode_literally(text[start:], start)
-        return Tokens(*ints(pairs).reshape(-1, 2).T)
+        ids, ends = ints(pairs).reshape(-1, 2).T
+        return Tokens(ids, ends)
 
     def _encode_literally(self, piece: str, start: int) -> Iterable[tuple[int, int]]:
         """The (id, end) of each token of a piece that starts at character `start` and has no control token."""
@@ -167,14 +186,19 @@ class TextEncoder:
         # SentencePiece adds a space only at the very start, so a later piece needs a token before it.
         lead = stand_in if start else ""
         encoding = _encode(literal, lead + self.unmask(piece))
-        for token_id, (_, end) in list(zip(encoding.ids, encoding.offsets, strict=True))[bool(lead) :]:
+        tokens = list(zip(encoding.ids, encoding.offsets, strict=True))
+        if lead:
+            del tokens[:1]
+        for token_id, (_, end) in tokens:
             end += start - len(lead)
             if token_id not in self._controls:
                 yield token_id, end
                 continue
             for character in self._controls[token_id].content:  # Unigram vocabularies hold them as words.
-                known = literal.token_to_id(character)
-                yield (self._unknown_id or 0) if known is None else known, end
+                character_id = literal.token_to_id(character)
+                if character_id is None:
+                    character_id = self._unknown_id or 0
+                yield character_id, end
 
     @cached_property
     def _literal(self) -> tuple[Tokenizer, str]:
@@ -190,8 +214,8 @@ class TextEncoder:
 
 
 def _after_spacing(text: str, place: int) -> int:
-    found = _NOT_SPACING.search(text, place)
-    return found.start() if found else len(text)
+    match = _NOT_SPACING.search(text, place)
+    return match.start() if match else len(text)
 
 
 def _encode(tokenizer: Tokenizer, text: str) -> Encoding:

@@ -21,18 +21,26 @@ def shorten(draft: Draft, length: Length, limit: int, cut_completion: bool) -> D
     shortest = replace(draft, prompt=prompts.shortest)
     spare = limit - length(shortest)
     if spare < 0:
-        return _with_completion_cut(shortest, length, limit) if cut_completion else None
-    longer = (replace(draft, prompt=prompt) for prompt in prompts.longer(spare))
-    return next((each for each in longer if length(each) <= limit), shortest)
+        if not cut_completion:
+            return None
+        return _with_completion_cut(shortest, length, limit)
+    for prompt in prompts.longer(spare):
+        longer = replace(draft, prompt=prompt)
+        if length(longer) <= limit:
+            return longer
+    return shortest
 
 
 class _Prompts:
     """The few versions of a prompt. None depends on the completion."""
 
     def __init__(self, draft: Draft, length: Length, limit: int) -> None:
-        no_reply = NO_REPLY if draft.replies else []
-        self._blank = replace(draft, replies=no_reply, steps=[] if draft.replies else [Step(0, 0, "")])
-        self._turns, self._length = draft.prompt, length
+        if draft.replies:
+            self._blank = replace(draft, replies=NO_REPLY, steps=[])
+        else:
+            self._blank = replace(draft, replies=[], steps=[Step(0, 0, "")])
+        self._turns = draft.prompt
+        self._length = length
         users = [place for place, turn in enumerate(self._turns) if turn["role"] == "user"]
         self._question = users[-1] if users else len(self._turns) - 1
         self.shortest = self._with_history(0)
@@ -47,25 +55,32 @@ class _Prompts:
     def longer(self, spare: int) -> Iterator[list[Turn]]:
         """Those with at most `spare` tokens more than the shortest, longest first."""
         most = self._tokens(self.shortest) + spare
-        return filter(None, (self._longest(budget) for budget in self._budgets if budget <= most))
+        for budget in self._budgets:
+            if budget <= most:
+                prompt = self._longest(budget)
+                if prompt:
+                    yield prompt
 
     def _tokens(self, prompt: list[Turn]) -> int:
         return self._length(replace(self._blank, prompt=prompt))
 
     def _longest(self, budget: int) -> list[Turn] | None:
         count = _largest(lambda count: self._tokens(self._keeping(count)), _characters(self._turns), budget)
-        return None if count is None else self._keeping(count)
+        if count is None:
+            return None
+        return self._keeping(count)
 
     def _with_history(self, count: int, question: str | None = None) -> list[Turn]:
         """The question, and the last `count` characters of the rest. Emptied rounds go whole."""
         kept: list[Turn] = []
         for place, turn in reversed(list(enumerate(self._turns))):
             content = turn["content"]
-            if place == self._question:
-                kept.append(turn if question is None else turn | {"content": question})
-            else:
-                kept.append(turn | {"content": content[max(0, len(content) - count) :]})
+            if place != self._question:
+                content = content[max(0, len(content) - count) :]
                 count = max(0, count - _weight(turn))
+            elif question is not None:
+                content = question
+            kept.append(turn | {"content": content})
             if not count and turn["role"] == "user":
                 if place and self._turns[0]["role"] in INSTRUCTING:  # It stays, as structure.
                     kept.append(self._turns[0] | {"content": ""})
@@ -77,40 +92,60 @@ class _Prompts:
         text = self._turns[self._question]["content"]
         head = min(count, len(text)) // 2
         tail = text[max(head, len(text) - count + head) :]
+        if not head:
+            return self._with_history(0, tail)
         # The space keeps the two ends from spelling a control token together.
-        return self._with_history(0, f"{text[:head]} {tail}" if head else tail)
+        return self._with_history(0, f"{text[:head]} {tail}")
 
 
 def _with_completion_cut(draft: Draft, length: Length, limit: int) -> Draft | None:
     def longest(keeping: Callable[[int], Draft], most: int) -> Draft | None:
         kept = _largest(lambda count: length(keeping(count)), most, limit)
-        return None if kept is None else keeping(kept)
+        if kept is None:
+            return None
+        return keeping(kept)
+
+    def with_characters(count: int) -> Draft:
+        return replace(draft, replies=_oldest(draft.replies, count))
+
+    def through_step(last: int) -> Draft:
+        return replace(draft, steps=draft.steps[: last + 1])
+
+    def with_first_step_cut(count: int) -> Draft:
+        start, end, text = draft.steps[0]
+        return replace(draft, steps=[Step(start, min(end, start + count), text[:count])])
 
     if draft.replies:
-        return longest(lambda count: replace(draft, replies=_oldest(draft.replies, count)), _characters(draft.replies))
+        return longest(with_characters, _characters(draft.replies))
     # Steps go whole, so that scores stay aligned with them. Only a first step that is too long is cut.
-    start, end, text = draft.steps[0]
-    return longest(lambda more: replace(draft, steps=draft.steps[: more + 1]), len(draft.steps) - 1) or longest(
-        lambda count: replace(draft, steps=[Step(start, min(end, start + count), text[:count])]), len(text)
-    )
+    whole_steps = longest(through_step, len(draft.steps) - 1)
+    return whole_steps or longest(with_first_step_cut, len(draft.steps[0].text))
 
 
 def _largest(length: Callable[[int], int], most: int, limit: int) -> int | None:
     """The largest count up to `most` with a length within the limit. Length grows about linearly with it."""
-    low, low_length = 0, length(0)
+    low = 0
+    low_length = length(low)
     if low_length > limit:
         return None
     # Doubling from below keeps each trial near the limit, however long the whole text is.
     high = min(most, 4 * limit)
-    while (high_length := length(high)) <= limit:
+    high_length = length(high)
+    while high_length <= limit:
         if high == most:
             return most
-        low, low_length, high = high, high_length, min(most, 2 * high)
+        low, low_length = high, high_length
+        high = min(most, 2 * high)
+        high_length = length(high)
+    # Interpolation is fast where the length is linear, and halving in between bounds the worst case.
     halve = False
     while high - low > 1 and low_length < limit:
         share = 0.5 if halve else (limit - low_length) / (high_length - low_length)
-        middle, halve = min(high - 1, low + max(1, round(share * (high - low)))), not halve
-        if (middle_length := length(middle)) <= limit:
+        halve = not halve
+        step = max(1, round(share * (high - low)))
+        middle = min(high - 1, low + step)
+        middle_length = length(middle)
+        if middle_length <= limit:
             low, low_length = middle, middle_length
         else:
             high, high_length = middle, middle_length
@@ -123,7 +158,9 @@ def _characters(turns: list[Turn]) -> int:
 
 def _weight(turn: Turn) -> int:
     """Calls stay or go whole, and count as one character."""
-    return len(turn["content"]) + ("tool_calls" in turn)
+    if "tool_calls" in turn:
+        return len(turn["content"]) + 1
+    return len(turn["content"])
 
 
 def _oldest(turns: list[Turn], count: int) -> list[Turn]:

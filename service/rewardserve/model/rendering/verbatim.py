@@ -28,20 +28,22 @@ class VerbatimRenderer:
     structure: str
     """What the template writes in a plain chat."""
 
-    def render(self, given: Verbatim) -> Rendered:
-        if isinstance(given.content, str):
-            text, ids = self._encode(given.content, given.add_special_tokens)
-        elif not 0 <= min(given.content, default=0) <= max(given.content, default=0) < len(self.tokenizer):
+    def render(self, verbatim: Verbatim) -> Rendered:
+        content = verbatim.content
+        if isinstance(content, str):
+            text, ids = self._encode(content, verbatim.add_special_tokens)
+        elif not 0 <= min(content, default=0) <= max(content, default=0) < len(self.tokenizer):
             raise InvalidText(f"token ids must be from 0 to {len(self.tokenizer) - 1}")
         else:
-            text, ids = "", ints(given.content)
+            text, ids = "", ints(content)
         rendered = Rendered(ids, sequence_position(ids, self.spec), text=text)
         if self.spec.rendering == "reference" and self.encoder.first_control(SEPARATOR) not in ids[:-1]:
             raise BadReference(f"it needs the prompt and a reference, and then {SEPARATOR}, before what is scored")
         if self.spec.kind == "bt":
             return rendered
         # The caller has placed the markers, so here alone they are looked for. Ordinary text cannot be one.
-        if (marker := self.encoder.first_control(self.spec.step_marker or "")) is not None:
+        marker = self.encoder.first_control(self.spec.step_marker or "")
+        if marker is not None:
             positions = np.flatnonzero(ids == marker)
             if len(positions) and self._has_text(ids[positions[-1] + 1 :]):
                 raise InvalidText(f"text follows the last {self.spec.step_marker}, where no step's score would see it")
@@ -50,8 +52,12 @@ class VerbatimRenderer:
 
     def _has_text(self, ids: Ints) -> bool:
         """Other than the template's own, such as the next turn's header."""
-        text = str(self.tokenizer.decode(ids[~np.isin(ids, self.encoder.control_ids)].tolist())).strip()
-        return bool(text) and not (ids[0] in self.encoder.control_ids and text in self.structure)
+        ordinary_ids = ids[~np.isin(ids, self.encoder.control_ids)]
+        text = str(self.tokenizer.decode(ordinary_ids.tolist())).strip()
+        if not text:
+            return False
+        is_structure = ids[0] in self.encoder.control_ids and text in self.structure
+        return not is_structure
 
     def _encode(self, text: str, add_special_tokens: bool) -> tuple[str, Ints]:
         check_limit(len(valid_text(text)), MAX_CHARACTERS, "characters")
@@ -63,4 +69,6 @@ class VerbatimRenderer:
             if self.spec.kind == "bt":
                 text = closed(text, self.spec).removesuffix(self.eos) + self.eos
         ids = self.encoder.ids(text)
-        return text, self.pair.single(ids) if self.pair and add_special_tokens else ids
+        if self.pair and add_special_tokens:
+            ids = self.pair.single(ids)
+        return text, ids
