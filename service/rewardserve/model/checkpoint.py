@@ -44,7 +44,9 @@ class Checkpoint:
     @property
     def own_folder(self) -> Path:
         """The one that the user named, where a head alone lies apart from its backbone."""
-        return self.head_file.parent if self.head_file else self.folder.path
+        if self.head_file:
+            return self.head_file.parent
+        return self.folder.path
 
     @property
     def weights_fingerprint(self) -> str:
@@ -54,7 +56,9 @@ class Checkpoint:
 
     @property
     def model_class(self) -> Any:
-        return AutoModel if self.head else classifier_class(self.spec, self.folder)
+        if self.head:
+            return AutoModel
+        return classifier_class(self.spec, self.folder)
 
     @property
     def fingerprint(self) -> str:
@@ -62,7 +66,9 @@ class Checkpoint:
 
     @property
     def _other_files(self) -> list[Path]:
-        return [*self.folder.description_files, *filter(None, [self.head_file])]
+        if self.head_file:
+            return [*self.folder.description_files, self.head_file]
+        return self.folder.description_files
 
     @property
     def stamps(self) -> list[tuple[int, int, int]]:
@@ -74,9 +80,10 @@ class Checkpoint:
         """The float32 head for the features of `Backbone(model)`."""
         head: nn.Module
         if not self.head:
-            own, outputs = linear_head(model), model.config.num_labels
+            layer = linear_head(model)
+            outputs = model.config.num_labels
             # A copy, since the hooks of a spread model tie its own to a device.
-            head = linear(own.weight, own.bias) if own else nn.Identity()
+            head = linear(layer.weight, layer.bias) if layer else nn.Identity()
         else:
             head = self.head(model).float().requires_grad_(False)
             try:
@@ -85,7 +92,8 @@ class Checkpoint:
                 raise SetupError(f"the head of {self.folder.source} does not fit its backbone: {error}") from None
         if self.spec.kind == "prm" and (outputs, self.spec.classes) == (1, ("wrong", "correct")):
             # One logit is a pair of classes in which the first stays at 0.
-            head, outputs = nn.Sequential(head, nn.ZeroPad1d((1, 0))), 2
+            head = nn.Sequential(head, nn.ZeroPad1d((1, 0)))
+            outputs = 2
         needed = len(self.spec.classes) or self.spec.outputs
         if outputs != needed:
             raise SetupError(f"{self.folder.source} has {outputs} labels, and this {self.spec.kind} needs {needed}")
@@ -119,33 +127,51 @@ def load_model(
     finally:
         transformers_logging.set_verbosity(verbosity)
     heads = head_modules(model)
+    _check_report(folder, model, report, list(heads), new_head, is_bare=model_class is AutoModel)
+    if dtype != torch.float32:
+        for name, module in heads.items():
+            _keep_float32(module, name, folder)
+    if "device_map" not in config:
+        model = model.to(device)
+    return model
+
+
+def _check_report(
+    folder: Folder, model: PreTrainedModel, report: Report, heads: list[str], new_head: bool, is_bare: bool
+) -> None:
+    """Refuses a model for which loading left weights random, or left the files' weights unused."""
     in_head = tuple(f"{name}." for name in heads)
-    # A bare encoder has a pooler that nothing reads.
-    excused = in_head if new_head else ("pooler.",) if model_class is AutoModel else ()
-    if random := sorted(name for name in left_random(report) if not name.startswith(excused)):
+    may_be_random: tuple[str, ...] = ()
+    if new_head:
+        may_be_random = in_head
+    elif is_bare:
+        may_be_random = ("pooler.",)  # A bare encoder has a pooler that nothing reads.
+    random = sorted(name for name in left_random(report) if not name.startswith(may_be_random))
+    if random:
         raise SetupError(f"{folder.source} lacks weights of the right name and shape for {', '.join(random[:5])}")
-    if not new_head and (unused := sorted(name for name in report["unexpected_keys"] if name.startswith(in_head))):
-        raise SetupError(f"{folder.source} has head weights that its architecture ignores: {', '.join(unused)}")
-    if unused := _unused_in_backbone(model, report, excused=in_head):
+
+    ignored = sorted(name for name in report["unexpected_keys"] if name.startswith(in_head))
+    if ignored and not new_head:
+        raise SetupError(f"{folder.source} has head weights that its architecture ignores: {', '.join(ignored)}")
+
+    unused = _unused_in_backbone(model, report, excused=in_head)
+    if unused:
         raise SetupError(
             f"{folder.source} has weights that loading leaves unused, such as {unused[0]}, so its scores would be "
             "wrong; if it is quantized, save it in a form that transformers reads"
         )
-    if dtype != torch.float32:
-        for name, module in heads.items():
-            _keep_float32(module, name, folder)
-    on_device: PreTrainedModel = model if "device_map" in config else model.to(device)
-    return on_device
 
 
 def _unused_in_backbone(model: PreTrainedModel, report: Report, excused: tuple[str, ...]) -> list[str]:
     """Those under one of the backbone's own modules. Other heads, a vision tower and the like lie beside them."""
-    backbone, prefix = model.base_model, f"{model.base_model_prefix}."
-    own = {name for name, _ in backbone.named_children()}
-    unused = [name for name in report["unexpected_keys"] if not name.startswith(excused)]
-    return sorted(
-        name for name in unused if name.removeprefix(prefix).partition(".")[0] in own and not _DERIVED.search(name)
-    )
+    prefix = f"{model.base_model_prefix}."
+    modules = {name for name, _ in model.base_model.named_children()}
+    unused = []
+    for name in report["unexpected_keys"]:
+        module, _, _ = name.removeprefix(prefix).partition(".")
+        if module in modules and not name.startswith(excused) and not _DERIVED.search(name):
+            unused.append(name)
+    return sorted(unused)
 
 
 def unmapped[M: nn.Module](module: M) -> M:
@@ -160,6 +186,7 @@ def _keep_float32(module: nn.Module, prefix: str, folder: Folder) -> None:
     """Half precision makes ties of close scores. Loading has rounded the weights, so they are read again."""
     module.float()
     for name, parameter in module.named_parameters(prefix):
-        if (saved := folder.tensor(name)) is not None:
+        saved = folder.tensor(name)
+        if saved is not None:
             parameter.data.copy_(saved)
     module.register_forward_pre_hook(lambda _, inputs: (inputs[0].float(), *inputs[1:]))

@@ -29,6 +29,7 @@ _FOR_ACTIVATIONS = re.compile(r"(\.(input|output|q|k|v)_(scale|zero_point)|[._]a
 # What a weight's name ends in when it holds the rounded numbers, and when it holds their scales.
 _NAMINGS = [("", "_scale_inv"), ("", "_scale"), ("_packed", "_scale"), ("_blocks", "_scales")]
 _FP4_SIZES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+_EXPONENT_BIAS = 127
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,13 @@ class Rounded:
 
     def __getitem__(self, index: Any) -> Tensor:
         """In float32."""
-        # A byte is a power of two.
-        scales = (self.scales.float() - 127).exp2() if self.scales.dtype == torch.uint8 else self.scales.float()
+        scales = self.scales.float()
+        if self.scales.dtype == torch.uint8:  # A scale of one byte is the exponent of a power of two.
+            scales = (scales - _EXPONENT_BIAS).exp2()
         if self.values.dtype == torch.uint8:
             return _from_mxfp4(self.values, scales)[index]
-        values, zeros = self.values, self.zeros
+        values = self.values
+        zeros = self.zeros
         if self.columns:
             bits = 8 if 4 * values.shape[-1] >= self.columns else 4
             values = _unpacked(values, bits, self.columns)
@@ -62,10 +65,14 @@ class Rounded:
 
     def _for_each_value(self, grid: Tensor, shape: torch.Size) -> Tensor:
         """Repeats the number of each block, row, group or whole matrix."""
-        grid = grid.reshape(*grid.shape, *[1] * (len(shape) - grid.ndim))
-        (rows, columns), (down, across) = shape[-2:], grid.shape[-2:]
-        even = [[rows // down, columns // across]] if rows % down == columns % across == 0 else []
-        for height, width in self.blocks + even:  # A stated block may reach over the matrix's edge.
+        missing_axes = [1] * (len(shape) - grid.ndim)
+        grid = grid.reshape(*grid.shape, *missing_axes)
+        rows, columns = shape[-2:]
+        down, across = grid.shape[-2:]
+        blocks = list(self.blocks)  # A stated block may reach over the matrix's edge.
+        if rows % down == columns % across == 0:
+            blocks.append([rows // down, columns // across])
+        for height, width in blocks:
             if (math.ceil(rows / height), math.ceil(columns / width)) == (down, across):
                 return grid.repeat_interleave(height, -2).repeat_interleave(width, -1)[..., :rows, :columns]
         raise SetupError(f"{down} by {across} scales do not fit a quantized weight of {rows} by {columns}")
@@ -108,25 +115,29 @@ class Quantization:
         blocks = [stated.get("weight_block_size")]
         self._asymmetric = False
         for group in (stated.get("config_groups") or {}).values():
-            weights, form = group.get("weights") or {}, group.get("format") or stated.get("format", "dense")
+            weights = group.get("weights") or {}
+            form = group.get("format") or stated.get("format", "dense")
             if form not in _FORMATS:
                 raise self._refusal(f"is saved as {form}")
             if form == "pack-quantized" and weights.get("num_bits") not in _PACKED_BITS:
                 raise self._refusal(f"packs its weights in {weights.get('num_bits')} bits")
             blocks.append(weights.get("block_structure"))
-            self._asymmetric |= not weights.get("symmetric", True)
+            if not weights.get("symmetric", True):
+                self._asymmetric = True
         self._blocks = [block for block in blocks if block]
 
     def weights(self, files: Iterable[dict[str, Tensor]]) -> dict[str, Tensor | Rounded]:
         """The files' tensors, under the names that they had before they were quantized."""
         saved: dict[str, Tensor] = {}
         for tensors in files:
-            if twice := saved.keys() & tensors.keys():
+            twice = saved.keys() & tensors.keys()
+            if twice:
                 raise SetupError(f"{self._source} has {min(twice)} in two files; remove those of an earlier save")
             saved |= {name: tensor for name, tensor in tensors.items() if not _FOR_ACTIVATIONS.search(name)}
         rounded = {}
         for values_ending, scales_ending in _NAMINGS:
-            for name in [key.removesuffix(scales_ending) for key in saved if key.endswith(scales_ending)]:
+            scaled = [key.removesuffix(scales_ending) for key in saved if key.endswith(scales_ending)]
+            for name in scaled:
                 if name + values_ending in saved:
                     rounded[name] = self._take(saved, name, values_ending, scales_ending)
         # A head is read by its name alone, so nothing later would notice what it has lost.
@@ -141,8 +152,10 @@ class Quantization:
 
     def _take(self, saved: dict[str, Tensor], name: str, values_ending: str, scales_ending: str) -> Rounded:
         """Removes a weight's parts from `saved`."""
-        values, scales = saved.pop(name + values_ending), saved.pop(name + scales_ending)
-        zeros, shape = saved.pop(f"{name}_zero_point", None), saved.pop(f"{name}_shape", None)
+        values = saved.pop(name + values_ending)
+        scales = saved.pop(name + scales_ending)
+        zeros = saved.pop(f"{name}_zero_point", None)
+        shape = saved.pop(f"{name}_shape", None)
         if values.dtype == torch.int32 and shape is not None:
             return Rounded(values, scales, zeros, self._blocks, columns=int(shape[-1]))
         if values.element_size() > 1:
@@ -157,7 +170,7 @@ class Quantization:
 
 
 def find_quantization(source: str, settings: dict[str, Any], modelopt: bool) -> Quantization | None:
-    """`modelopt` says that NVIDIA's tool has left a file of its own, as it may without a word in the config."""
+    """`modelopt` says that NVIDIA's tool has left its own file. Then the config may not mention quantization."""
     stated = settings.get("quantization_config") or (settings.get("text_config") or {}).get("quantization_config")
     if not stated and not modelopt:
         return None

@@ -24,8 +24,10 @@ from rewardserve.model.dequantize import ExpandingLoader, Rounded, find_quantiza
 _DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja", "README.md"]
 # LLaMA-Factory saves its head apart.
 _VALUE_HEADS = ["value_head.safetensors", "value_head.bin"]
-# The second kind is taken only where the first is not there. torch's restricted reader builds only its tensors.
-_WEIGHTS = [["model*.safetensors", "adapter_model.safetensors", "head.safetensors"], ["pytorch_model*.bin"]]
+_SAFE_WEIGHTS = "model*.safetensors"
+# Taken only where there are no safetensors. torch's restricted reader builds only their tensors.
+_PICKLED_WEIGHTS = "pytorch_model*.bin"
+_WEIGHTS = [[_SAFE_WEIGHTS, "adapter_model.safetensors", "head.safetensors"], [_PICKLED_WEIGHTS]]
 _MODEL_AND_TOKENIZER = [
     "config.json",
     "adapter_config.json",
@@ -33,8 +35,10 @@ _MODEL_AND_TOKENIZER = [
     "*tokens*.json",
     "vocab.*",
     "merges.txt",
+    "*.model",
+    "chat_template.*",
+    "additional_chat_templates/*",
 ]
-_MODEL_AND_TOKENIZER += ["*.model", "chat_template.*", "additional_chat_templates/*"]
 _NO_LIMIT = 2**20
 _IN_HUB_CACHE = re.compile(r"models--[^/]+?--([^/]+)/snapshots/\w+/?$")
 
@@ -48,20 +52,28 @@ Report = dict[str, Any]
 class Folder:
     def __init__(self, source: str, revision: str | None = None, weights: bool = True) -> None:
         """`source` is a folder, or else a Hugging Face id."""
-        self.source, self.revision, self.path = source, None, Path(source).expanduser().resolve()
+        self.source = source
+        self.revision: str | None = None
+        self.path = Path(source).expanduser().resolve()
         if self.path.is_dir():
             return
-        for patterns in _WEIGHTS if weights else [[]]:
-            try:
-                wanted = _DESCRIPTIONS + patterns + _VALUE_HEADS * weights
-                found = snapshot_download(source, revision=revision, allow_patterns=wanted, ignore_patterns="*/*")
-            except (OSError, ValueError) as error:
-                reason = str(error).strip().splitlines()[0]
-                raise SetupError(f"{source} is no folder, and cannot be had from Hugging Face: {reason}") from None
-            self.path = Path(found)
-            self.revision = revision = self.path.name
+        if not weights:
+            self._download(revision, _DESCRIPTIONS)
+            return
+        for patterns in _WEIGHTS:
+            self._download(revision, _DESCRIPTIONS + patterns + _VALUE_HEADS)
             if self._matching(patterns):
                 break
+            revision = self.revision  # The next kind of weights must come from the same commit.
+
+    def _download(self, revision: str | None, patterns: list[str]) -> None:
+        try:
+            snapshot = snapshot_download(self.source, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
+        except (OSError, ValueError) as error:
+            reason = str(error).strip().splitlines()[0]
+            raise SetupError(f"{self.source} is no folder, and cannot be had from Hugging Face: {reason}") from None
+        self.path = Path(snapshot)
+        self.revision = self.path.name
 
     def load(self, loader: Any, **options: Any) -> Any:
         try:
@@ -71,14 +83,16 @@ class Folder:
 
     def load_weights(self, model_class: Any, **options: Any) -> tuple[PreTrainedModel, Report]:
         safe = self.weight_files[0].suffix == ".safetensors"
-        if quantized := self._quantized_weights():
+        quantized = self._quantized_weights()
+        if quantized:
             model_class = ExpandingLoader(model_class, quantized)
         model, report = self.load(model_class, use_safetensors=safe, weights_only=True, **options)
         return model, report
 
     def read_json(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""
-        if not (file := self.path / name).exists():
+        file = self.path / name
+        if not file.exists():
             return {}
         try:
             return dict(json.loads(file.read_bytes()))
@@ -88,23 +102,27 @@ class Folder:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """config.json as it stands, also for a model that transformers does not know."""
-        if not (settings := self.read_json("config.json")):
+        settings = self.read_json("config.json")
+        if not settings:
             raise SetupError(f"{self.source} has no config.json, so it is not a transformers model")
         return settings
 
     @property
     def architecture(self) -> str:
-        return str((self.settings.get("architectures") or ["model of no named class"])[0])
+        names = self.settings.get("architectures") or ["model of no named class"]
+        return str(names[0])
 
     @property
     def name(self) -> str:
         """Without its maker, and in lower case."""
         cached = _IN_HUB_CACHE.search(self.source)
-        return (cached[1] if cached else Path(self.source).name).lower()
+        if cached:
+            return cached[1].lower()
+        return Path(self.source).name.lower()
 
     @cached_property
     def config(self) -> PreTrainedConfig:
-        _ = self.settings
+        _ = self.settings  # Raises a plainer error than transformers' if there is no config.json.
         config: PreTrainedConfig = self.load(AutoConfig)
         return config
 
@@ -119,7 +137,9 @@ class Folder:
         own_code = "auto_map" in self.read_json("tokenizer_config.json")
         if own_code and not (self.path / "tokenizer.json").exists():
             raise SetupError(f"{self.source} has a tokenizer in its own code, which is never run; add tokenizer.json")
-        if not isinstance(tokenizer := self.load(TokenizersBackend if own_code else AutoTokenizer), TokenizersBackend):
+        loader = TokenizersBackend if own_code else AutoTokenizer
+        tokenizer = self.load(loader)
+        if not isinstance(tokenizer, TokenizersBackend):
             raise SetupError(f"{self.source} needs a tokenizer that the `tokenizers` library can run")
         return tokenizer
 
@@ -130,7 +150,8 @@ class Folder:
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        if not (files := self._matching(_WEIGHTS[0][:1]) or self._matching(_WEIGHTS[1])):
+        files = self._matching([_SAFE_WEIGHTS]) or self._matching([_PICKLED_WEIGHTS])
+        if not files:
             raise SetupError(f"{self.source} has no model.safetensors or pytorch_model.bin")
         return files
 
@@ -150,16 +171,18 @@ class Folder:
 
     def tensor(self, name: str) -> Tensor | None:
         """A weight in the precision that it was saved in, or in float32 if it was quantized."""
-        if isinstance(weight := self._quantized_weights().get(name), Rounded):
+        weight = self._quantized_weights().get(name)
+        if isinstance(weight, Rounded):
             return weight[...]
-        files = self.value_head_files + self.weight_files
-        return next((found[name] for file in files if (found := read_tensors(file, name))), None)
+        return find_tensor(self.value_head_files + self.weight_files, name)
 
     def _quantized_weights(self) -> dict[str, Tensor | Rounded]:
         """Empty unless it is quantized."""
         modelopt = bool(self.read_json("hf_quant_config.json"))
         quantization = find_quantization(self.source, self.read_json("config.json"), modelopt)
-        return quantization.weights(map(read_tensors, self.weight_files)) if quantization else {}
+        if not quantization:
+            return {}
+        return quantization.weights(map(read_tensors, self.weight_files))
 
     def _matching(self, patterns: list[str]) -> list[Path]:
         return sorted(file for pattern in patterns for file in self.path.glob(pattern))
@@ -172,19 +195,24 @@ class Folder:
     def stop_ids(self) -> list[int]:
         """The tokens that end a language model's reply."""
         stated = self.read_json("generation_config.json").get("eos_token_id")
-        ids = [self.tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
-        return [each for each in ids if each is not None]
+        if not isinstance(stated, list):
+            stated = [stated]
+        ids = [self.tokenizer.eos_token_id, *stated]
+        return [token_id for token_id in ids if token_id is not None]
 
     @property
     def is_regression(self) -> bool:
         """Whether vLLM leaves its output raw by default."""
         if self.architecture == "Qwen2ForRewardModel":
             return True
-        if problem_type := self.settings.get("problem_type"):
+        problem_type = self.settings.get("problem_type")
+        if problem_type:
             return bool(problem_type == "regression")
         # A cross-encoder may name its own activation.
         older = self.settings.get("sbert_ce_default_activation_function")
-        return str((self.settings.get("sentence_transformers") or {}).get("activation_fn", older)).endswith(".Identity")
+        newer = self.settings.get("sentence_transformers") or {}
+        activation = newer.get("activation_fn", older)
+        return str(activation).endswith(".Identity")
 
     @property
     def max_length(self) -> int:
@@ -195,7 +223,9 @@ class Folder:
         rope = getattr(config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":  # One longer input would change the scores of its whole batch.
             limit = min(limit, rope["original_max_position_embeddings"])
-        return min(limit, self.tokenizer.model_max_length) if self.is_encoder else limit
+        if self.is_encoder:
+            limit = min(limit, self.tokenizer.model_max_length)
+        return limit
 
 
 def left_random(report: Report) -> set[str]:
@@ -216,9 +246,19 @@ def read_tensors(file: Path, only: str | None = None) -> dict[str, Tensor]:
         raise SetupError(f"cannot load {file}: {error}") from None
 
 
+def find_tensor(files: list[Path], name: str) -> Tensor | None:
+    """From the first of the files that has it."""
+    for file in files:
+        tensors = read_tensors(file, name)
+        if tensors:
+            return tensors[name]
+    return None
+
+
 def fingerprint(files: list[Path], extra: str = "") -> str:
     with ThreadPoolExecutor() as pool:
-        return hashlib.sha256("".join([extra, *pool.map(_sha256, files)]).encode()).hexdigest()[:16]
+        digests = "".join(pool.map(_sha256, files))
+        return hashlib.sha256((extra + digests).encode()).hexdigest()[:16]
 
 
 def _sha256(path: Path) -> str:

@@ -1,7 +1,7 @@
 """Heads: making one from saved weights, and running those on one backbone as one."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +26,7 @@ class Heads:
         self.device = device
         edges = list(accumulate((width for _, width in heads), initial=0))
         self.width = edges[-1]
-        self.columns = list(map(slice, edges, edges[1:]))
+        self.columns = [slice(start, end) for start, end in pairwise(edges)]
 
     def __call__(self, features: Tensor) -> Tensor:
         """[positions, width]: the heads' outputs side by side."""
@@ -42,21 +42,28 @@ class JudgeHeads(Heads):
     def __init__(
         self, folder: Folder, model: PreTrainedModel, labels: Sequence[Sequence[str]], device: torch.device
     ) -> None:
-        super().__init__([(nn.Identity(), 2 * len(each) + SHARED_COLUMNS) for each in labels], device)
+        super().__init__([(nn.Identity(), 2 * len(choices) + SHARED_COLUMNS) for choices in labels], device)
         self._vocabulary = token_logits(folder, None, model).requires_grad_(False).to(self.device)
         self.nbytes = sum(weight.nbytes for weight in self._vocabulary.parameters())
-        firsts = [[ids[0] for ids in label_tokens(folder.tokenizer, each)] for each in labels]
-        self._labels = [torch.tensor(ids, device=self.device) for ids in firsts]
+        self._labels = []
+        for choices in labels:
+            first_ids = [ids[0] for ids in label_tokens(folder.tokenizer, choices)]
+            self._labels.append(torch.tensor(first_ids, device=self.device))
         self._stops = torch.tensor(folder.stop_ids, device=self.device, dtype=torch.int64)
 
     def __call__(self, features: Tensor) -> Tensor:
-        return torch.cat([self._read(some) for some in features.to(self.device, torch.float32).split(_ROWS_AT_ONCE)])
+        features = features.to(self.device, torch.float32)
+        return torch.cat([self._read(rows) for rows in features.split(_ROWS_AT_ONCE)])
 
     def _read(self, features: Tensor) -> Tensor:
         logits = self._vocabulary(features)
         top, likeliest = logits.max(-1, keepdim=True)
-        shared = [logits.logsumexp(-1, keepdim=True), top, likeliest, (likeliest == self._stops).any(-1, keepdim=True)]
-        return torch.cat([column.float() for ids in self._labels for column in (logits[:, ids], *shared)], dim=-1)
+        log_total = logits.logsumexp(-1, keepdim=True)
+        ends = (likeliest == self._stops).any(-1, keepdim=True)
+        columns = []
+        for ids in self._labels:
+            columns += [logits[:, ids], log_total, top, likeliest, ends]
+        return torch.cat([column.float() for column in columns], dim=-1)
 
 
 def linear(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
@@ -68,7 +75,8 @@ def linear(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
 
 
 def saved(folder: Folder, name: str) -> Tensor:
-    if (tensor := folder.tensor(name)) is None:
+    tensor = folder.tensor(name)
+    if tensor is None:
         raise SetupError(f"{folder.source} has no weight named {name}, so its head is missing")
     return _unrounded(tensor)
 
@@ -89,7 +97,10 @@ def saved_layers(folder: Folder, names: Sequence[str], activation: nn.Module | N
 
 
 def with_activation(layers: Sequence[nn.Module], activation: nn.Module) -> nn.Module:
-    return nn.Sequential(*[module for layer in layers for module in (activation, layer)][1:])
+    modules = []
+    for layer in layers:
+        modules += [layer, activation]
+    return nn.Sequential(*modules[:-1])
 
 
 def token_logits(folder: Folder, tokens: Sequence[str | int] | None, model: PreTrainedModel) -> nn.Module:
@@ -97,18 +108,28 @@ def token_logits(folder: Folder, tokens: Sequence[str | int] | None, model: PreT
     config = model.config.get_text_config()
     if any(getattr(config, name, 1) != 1 for name in ("logit_scale", "logits_scaling")):
         raise SetupError(f"{folder.source} scales its logits in a way that is not known here")
-    tied = getattr(model.config, "tie_word_embeddings", False)
-    weight = model.get_input_embeddings().get_parameter("weight") if tied else _own_head(folder)
-    rows = torch.tensor([_token_id(folder, token, len(weight)) for token in tokens] if tokens else range(len(weight)))
-    layer = linear(weight[rows], None if (bias := folder.tensor("lm_head.bias")) is None else bias[rows])
-    if cap := getattr(config, "final_logit_softcapping", None):
+    if getattr(model.config, "tie_word_embeddings", False):
+        weight: Tensor = model.get_input_embeddings().get_parameter("weight")
+    else:
+        weight = _own_head(folder)
+    if tokens:
+        rows = torch.tensor([_token_id(folder, token, len(weight)) for token in tokens])
+    else:
+        rows = torch.arange(len(weight))
+    bias = folder.tensor("lm_head.bias")
+    if bias is not None:
+        bias = bias[rows]
+    layer = linear(weight[rows], bias)
+    cap = getattr(config, "final_logit_softcapping", None)
+    if cap:
         layer.register_forward_hook(lambda _, __, logits: torch.tanh(logits / cap) * cap)
     return layer
 
 
 def _own_head(folder: Folder) -> Tensor:
     for name in ("language_model.lm_head.weight", "embed_out.weight"):  # A multimodal model's, and GPT-NeoX's.
-        if (weight := folder.tensor(name)) is not None:
+        weight = folder.tensor(name)
+        if weight is not None:
             return weight
     return saved(folder, "lm_head.weight")
 

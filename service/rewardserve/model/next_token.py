@@ -26,7 +26,8 @@ class NextToken(NamedTuple):
 
     @classmethod
     def of(cls, row: Floats) -> "NextToken":
-        logits, (log_total, top_logit, likeliest, ends) = row[:-SHARED_COLUMNS], row[-SHARED_COLUMNS:].tolist()
+        logits = row[:-SHARED_COLUMNS]
+        log_total, top_logit, likeliest, ends = row[-SHARED_COLUMNS:].tolist()
         return cls(logits.reshape(2, len(logits) // 2), log_total, top_logit, int(likeliest), bool(ends))
 
 
@@ -37,5 +38,7 @@ def label_tokens(tokenizer: "TokenizersBackend", labels: Sequence[str]) -> list[
 
 def _tokens_of(tokenizer: "TokenizersBackend", text: str) -> list[int]:
     ids: list[int] = tokenizer.encode(text, add_special_tokens=False)
-    is_padded = len(ids) > 1 and not str(tokenizer.decode(ids[:1])).strip()
-    return ids[1:] if is_padded else ids  # Many tokenizers write the space before a digit as a token of its own.
+    # Many tokenizers write the space before a digit as a token of its own.
+    if len(ids) > 1 and not str(tokenizer.decode(ids[:1])).strip():
+        return ids[1:]
+    return ids

@@ -38,14 +38,22 @@ def rollout_probes(rollouts: int, steps: range) -> list[list[Sample]]:
 
     There is a group for each number of `steps`. It carries the last group's completions on, and so costs little.
     """
-    prompt, chance = "Keep the shop's accounts, step by step. What is the last sum?", random.Random(rollouts)
-    written = [[_step(chance) for _ in range(steps.stop)] for _ in range(rollouts)]
-    return [[Sample(prompt, "\n\n".join(each[:count]), reference="252") for each in written] for count in steps]
+    prompt = "Keep the shop's accounts, step by step. What is the last sum?"
+    chance = random.Random(rollouts)
+    solutions = []
+    for _ in range(rollouts):
+        solutions.append([_step(chance) for _ in range(steps.stop)])
+    groups = []
+    for count in steps:
+        groups.append([Sample(prompt, "\n\n".join(solution[:count]), reference="252") for solution in solutions])
+    return groups
 
 
 def _step(chance: random.Random) -> str:
-    who, goods = chance.choice(["Ana", "the baker", "a farmer"]), chance.choice(["eggs", "loaves", "pens", "tickets"])
-    count, price = chance.randrange(2, 60), chance.randrange(2, 20)
+    who = chance.choice(["Ana", "the baker", "a farmer"])
+    goods = chance.choice(["eggs", "loaves", "pens", "tickets"])
+    count = chance.randrange(2, 60)
+    price = chance.randrange(2, 20)
     total = count * price + chance.choice([0, 0, 0, 10])
     return chance.choice(
         [

@@ -28,7 +28,8 @@ def default_aggregate(spec: Spec) -> Aggregate:
 def position_values(spec: Spec, outputs: Floats) -> Values:
     """`outputs` is [positions, the head's outputs]. A bt has one value."""
     if spec.objective_weights:
-        return np.array([outputs[-1, : len(spec.objectives)] @ np.array(spec.objective_weights)], dtype=np.float64)
+        objectives = outputs[-1, : len(spec.objectives)]
+        return np.array([objectives @ np.array(spec.objective_weights)], dtype=np.float64)
     if spec.is_gated:
         _, adjusted, weights = np.split(outputs, 3, axis=1)
         return np.array([weights[0] @ adjusted[-1]], dtype=np.float64)

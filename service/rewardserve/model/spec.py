@@ -72,4 +72,6 @@ class Spec(Strict):
         """How many numbers the head gives at a position."""
         if self.kind == "prm":
             return len(self.classes)
-        return len(self.objectives) * (3 if self.is_gated else 1) or 1
+        if self.is_gated:
+            return 3 * len(self.objectives)  # Each one's value, adjusted value and weight.
+        return len(self.objectives) or 1

@@ -3,6 +3,8 @@
 from functools import partial
 from typing import Any
 
+from torch import nn
+
 from rewardserve.config import ModelOptions
 from rewardserve.errors import SetupError
 from rewardserve.model.checkpoint import Checkpoint
@@ -22,20 +24,26 @@ def read_checkpoint(path: str, stated: ModelOptions, backbone: str | None = None
         folder = adapter.with_its_base(folder, backbone)
     facts = stock.facts_of(stated)
     own_head = stated.head or stated.head_tokens
-    if found := None if own_head and not stated.family else find_family(folder, stated.family):
-        return _follow(folder, *found, facts)
-    return _follow(folder, "stated", Family(), facts) if own_head else stock.read(folder, stated)
+    if own_head and not stated.family:
+        return _follow(folder, "stated", Family(), facts)
+    named_family = find_family(folder, stated.family)
+    if named_family:
+        name, family = named_family
+        return _follow(folder, name, family, facts)
+    return stock.read(folder, stated)
 
 
 def holds_reward_model(folder: Folder) -> bool:
     """As against a language model, an encoder or some other classifier."""
     if any((folder.path / name).exists() for name in (native.SPEC_FILE, adapter.CONFIG_FILE)):
         return True
-    labels = {"ForSequenceClassification": [1], "ForTokenClassification": [1, 2]}
-    fits = (
-        folder.architecture.endswith(name) and folder.config.num_labels in counts for name, counts in labels.items()
-    )
-    return bool(find_family(folder, None)) or any(fits)
+    if find_family(folder, None):
+        return True
+    if folder.architecture.endswith("ForSequenceClassification"):
+        return folder.config.num_labels == 1
+    if folder.architecture.endswith("ForTokenClassification"):
+        return folder.config.num_labels in (1, 2)
+    return False
 
 
 def read_language_model(path: str, choices: tuple[str, ...]) -> Checkpoint:
@@ -54,7 +62,9 @@ def _follow(folder: Folder, name: str, family: Family, stated: dict[str, Any]) -
         refuse_own_code(folder, head_is_known=True)
     folder = family.adapt(folder)
     facts: dict[str, Any] = {"pad_token_id": None} | family.recipe | family.read(folder) | stated
-    layers, tokens, moments = (facts.pop(key, None) for key in ("head", "head_tokens", "moments"))
+    layers = facts.pop("head", None)
+    tokens = facts.pop("head_tokens", None)
+    moments = facts.pop("moments", None)
     if "kind" not in facts:
         raise SetupError(f"{folder.source}: say what its head gives with --kind bt, orm, prm or value")
     if folder.is_encoder:
@@ -64,5 +74,12 @@ def _follow(folder: Folder, name: str, family: Family, stated: dict[str, Any]) -
     spec = stock.make_spec(folder, **facts)
     if tokens:
         return Checkpoint(spec, folder, partial(token_logits, folder, tokens), family=name)
-    head = saved_layers(folder, layers) if layers or not family.head else family.head(folder)
+    head = _saved_head(folder, family, layers)
     return Checkpoint(spec, folder, lambda _: head, family=name, moments=moments)
+
+
+def _saved_head(folder: Folder, family: Family, layers: Any) -> nn.Module:
+    """Layers that a recipe names win over the family's own head."""
+    if layers or not family.head:
+        return saved_layers(folder, layers)
+    return family.head(folder)

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import AutoModel, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, TokenizersBackend
 
 from rewardserve.errors import SetupError
-from rewardserve.model.files import Folder, Report, left_random, read_tensors
+from rewardserve.model.files import Folder, Report, find_tensor, left_random, read_tensors
 
 CONFIG_FILE = "adapter_config.json"
 _WEIGHTS_FILE = "adapter_model.safetensors"
@@ -19,9 +19,12 @@ _LAST_LAYERS = ("score", "classifier", "classifier.out_proj")
 
 class Adapted(Folder):
     def __init__(self, adapter: Folder, base: Folder) -> None:
-        self.source, self.revision, self.path, self._adapter = adapter.source, adapter.revision, adapter.path, adapter
-        options = _options_of(adapter)
-        self._base, self._task = base, options["task_type"]
+        self.source = adapter.source
+        self.revision = adapter.revision
+        self.path = adapter.path
+        self._adapter = adapter
+        self._base = base
+        self._task = _options_of(adapter)["task_type"]
         self._tensors = read_tensors(self.path / _WEIGHTS_FILE)
         names = [f"{_PREFIX}{layer}.weight" for layer in _LAST_LAYERS]
         self._heads = [self._tensors[name] for name in names if name in self._tensors]
@@ -48,7 +51,9 @@ class Adapted(Folder):
 
     @cached_property
     def tokenizer(self) -> TokenizersBackend:
-        return (self._adapter if self._adapter.has_tokenizer else self._base).tokenizer
+        if self._adapter.has_tokenizer:
+            return self._adapter.tokenizer
+        return self._base.tokenizer
 
     @cached_property
     def weight_files(self) -> list[Path]:
@@ -59,9 +64,12 @@ class Adapted(Folder):
         return [*self._adapter.description_files, *self._base.description_files]
 
     def tensor(self, name: str) -> Tensor | None:
-        apart = (found[name] for file in self.value_head_files if (found := read_tensors(file, name)))
-        own = next(apart, self._tensors.get(_PREFIX + name))
-        return self._base.tensor(name) if own is None else own
+        tensor = find_tensor(self.value_head_files, name)
+        if tensor is None:
+            tensor = self._tensors.get(_PREFIX + name)
+        if tensor is None:
+            tensor = self._base.tensor(name)
+        return tensor
 
     def load_weights(self, model_class: Any, **options: Any) -> tuple[PreTrainedModel, Report]:
         import peft  # Late, since it is slow to import.
@@ -76,14 +84,16 @@ class Adapted(Folder):
             result: Any = peft.set_peft_model_state_dict(adapted, dict(self._tensors))
         except Exception as error:  # An adapter for another base fails in many ways.
             raise SetupError(f"{self.source} does not fit {self._base.source}: {error!r}") from error
-        if astray := [*result.unexpected_keys, *(name for name in result.missing_keys if "lora_" in name)]:
+        astray = [*result.unexpected_keys, *(name for name in result.missing_keys if "lora_" in name)]
+        if astray:
             raise SetupError(f"{self.source} does not fit {self._base.source}, at {astray[0]}")
         missing = [name for name in left_random(report) if _PREFIX + name not in self._tensors]
         merged = adapted.merge_and_unload().eval()
         if of_language_model:
             if model_class is not AutoModel:
                 raise SetupError(f"{self.source} is a language model's adapter; merge it into its base to train on")
-            merged, missing = merged.base_model, [name for name in missing if not name.startswith("lm_head.")]
+            merged = merged.base_model
+            missing = [name for name in missing if not name.startswith("lm_head.")]
         return merged, report | {"missing_keys": missing, "mismatched_keys": []}
 
 

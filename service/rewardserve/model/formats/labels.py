@@ -24,8 +24,8 @@ _OPPOSITES = {
 
 def label_names(folder: Folder) -> list[str]:
     """The checkpoint's own: under an adapter, the base's belong to another head."""
-    given = folder.settings.get("id2label") or {}
-    return [str(given.get(str(label), f"LABEL_{label}")) for label in range(2)]
+    names = folder.settings.get("id2label") or {}
+    return [str(names.get(str(label), f"LABEL_{label}")) for label in range(2)]
 
 
 def classes_by_name(folder: Folder) -> tuple[str, str]:

@@ -34,15 +34,35 @@ class Manifest(Spec):
 
 
 def read(folder: Folder, stated: Recipe, moved_to: str | None) -> Checkpoint:
-    file, values = folder.path / SPEC_FILE, folder.read_json(SPEC_FILE)
-    if (version := values.get("format_version", 1)) != 1:
-        raise SetupError(f"{file} has format version {version}, which needs a newer rewardserve")
-    manifest = validated(Manifest, values, file)
+    manifest = _read_manifest(folder)
     for name in Recipe.model_fields:
-        if getattr(stated, name) not in (None, recorded := getattr(manifest, name, None)):
+        recorded = getattr(manifest, name, None)
+        if getattr(stated, name) not in (None, recorded):
             raise SetupError(f"{folder.source} was trained with {name} {recorded!r}, and that cannot be changed")
-    if (frozen := manifest.backbone) is None:
+    if manifest.backbone is None:
         return Checkpoint(manifest, folder, family="rewardtrain", held_out=_held_out(folder))
+    backbone = _find_backbone(folder, manifest.backbone, moved_to)
+    if manifest.adapter:
+        adapter = (folder.path / manifest.adapter).resolve()
+        if not adapter.is_dir():
+            raise SetupError(f"{folder.source} needs the adapter in {adapter}; copy the two together")
+        backbone = Adapted(Folder(str(adapter)), backbone)
+    head_file = folder.path / HEAD_FILE
+    return Checkpoint(
+        manifest, backbone, lambda _: _read_head(head_file), head_file, family="rewardtrain", held_out=_held_out(folder)
+    )
+
+
+def _read_manifest(folder: Folder) -> Manifest:
+    file = folder.path / SPEC_FILE
+    fields = folder.read_json(SPEC_FILE)
+    version = fields.get("format_version", 1)
+    if version != 1:
+        raise SetupError(f"{file} has format version {version}, which needs a newer rewardserve")
+    return validated(Manifest, fields, file)
+
+
+def _find_backbone(folder: Folder, frozen: FrozenBackbone, moved_to: str | None) -> Folder:
     advice = "set this reward's `backbone` to where the one that it was trained on is"
     try:
         backbone = Folder(moved_to) if moved_to else Folder(frozen.source, frozen.revision)
@@ -50,26 +70,24 @@ def read(folder: Folder, stated: Recipe, moved_to: str | None) -> Checkpoint:
         raise SetupError(f"the backbone of {folder.source} is missing; {advice}: {error}") from None
     if backbone.fingerprint != frozen.fingerprint:
         raise SetupError(f"{backbone.source} has other weights than {folder.source} was trained on; {advice}")
-    if manifest.adapter:
-        adapter = (folder.path / manifest.adapter).resolve()
-        if not adapter.is_dir():
-            raise SetupError(f"{folder.source} needs the adapter in {adapter}; copy the two together")
-        backbone = Adapted(Folder(str(adapter)), backbone)
-    file = folder.path / HEAD_FILE
-    return Checkpoint(
-        manifest, backbone, lambda _: _read_head(file), file, family="rewardtrain", held_out=_held_out(folder)
-    )
+    return backbone
 
 
 def _held_out(folder: Folder) -> float | None:
     """From the settings that the model card lists. A model that was trained further also has a line of its own."""
-    card = file.read_text("utf-8", "replace") if (file := folder.path / CARD_FILE).is_file() else ""
+    file = folder.path / CARD_FILE
+    if not file.is_file():
+        return None
+    card = file.read_text("utf-8", "replace")
+    if re.search("^validation_data = ", card, re.MULTILINE):
+        return 0
     shares = re.findall(r"^(?:validation|held_out_before) = (0(?:\.\d+)?|\d(?:\.\d+)?e-\d+)$", card, re.MULTILINE)
-    return 0 if re.search("^validation_data = ", card, re.MULTILINE) else min(map(float, shares), default=None)
+    return min(map(float, shares), default=None)
 
 
 def _read_head(file: Path) -> nn.Module:
-    if set(weights := read_tensors(file)) not in ({"weight"}, {"weight", "bias"}):
+    weights = read_tensors(file)
+    if set(weights) not in ({"weight"}, {"weight", "bias"}):
         raise SetupError(f"cannot load {file}: it should hold a weight, and perhaps a bias")
     return linear(**weights)
 

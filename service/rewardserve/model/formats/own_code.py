@@ -14,7 +14,7 @@ _NOT_THE_MODEL = ("Tokenizer", "Processor", "FeatureExtractor")
 
 
 def refuse_own_code(folder: Folder, head_is_known: bool = False) -> None:
-    """To know the head is to know what the checkpoint's reward class adds to a stock backbone."""
+    """`head_is_known` says that we stand in for what the checkpoint's reward class adds to a stock backbone."""
     targets = {
         auto_class: str(target)
         for auto_class, target in (folder.settings.get("auto_map") or {}).items()
@@ -25,7 +25,7 @@ def refuse_own_code(folder: Folder, head_is_known: bool = False) -> None:
         targets = {key: target for key, target in targets.items() if key not in (*reward_class, "AutoConfig")}
     if not targets:
         return
-    auto_class = min(targets, key=lambda key: key == "AutoConfig")
+    auto_class = next((key for key in targets if key != "AutoConfig"), "AutoConfig")
     advice = "If that code changes nothing, serve a copy with no auto_map in its config.json"
     if reward_class and not head_is_known:
         advice += ". If it changes only the head, name its --family, or state --kind and --head"
@@ -36,16 +36,20 @@ def refuse_own_code(folder: Folder, head_is_known: bool = False) -> None:
 
 def _is_taken_in(folder: Folder, target: str) -> bool:
     """A target is [repository--]module.Class."""
-    module, _, name = target.rpartition("--")[2].partition(".")
+    _, _, in_repository = target.rpartition("--")
+    module, _, name = in_repository.partition(".")
     model_type = folder.settings.get("model_type")
     if model_type not in _TAKEN_IN:
         return False
     maker = model_type.removesuffix("_v2").removesuffix("_v3")  # DeepSeek's files do not give the version.
-    is_its_module = module in [
-        f"{part}_{each}" for part in ("modeling", "configuration") for each in (maker, model_type)
-    ]
+    its_modules = (
+        f"modeling_{maker}",
+        f"modeling_{model_type}",
+        f"configuration_{maker}",
+        f"configuration_{model_type}",
+    )
     its_classes = dir(import_module(f"transformers.models.{model_type}"))
-    return is_its_module and name.lower() in map(str.lower, its_classes)
+    return module in its_modules and name.lower() in map(str.lower, its_classes)
 
 
 def _is_reward_class(folder: Folder, target: str) -> bool:

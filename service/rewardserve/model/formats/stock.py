@@ -16,9 +16,11 @@ _TRL_PRM = {"kind": "prm", "classes": ("wrong", "correct"), "step_marker": "\n",
 def read(folder: Folder, stated: Recipe) -> Checkpoint:
     refuse_own_code(folder)
     facts = facts_of(stated)
-    name, labels = folder.architecture, folder.config.num_labels
+    name = folder.architecture
+    labels = folder.config.num_labels
     if name.endswith("ForSequenceClassification"):
-        if labels not in (1, 2) or facts.setdefault("kind", "bt") != "bt":
+        facts.setdefault("kind", "bt")
+        if labels not in (1, 2) or facts["kind"] != "bt":
             raise SetupError(f"{folder.source} has {labels} label(s); a sequence classifier is a bt with one or two")
         if labels == 2:
             facts |= {"labels": label_names(folder), "classes": stated.classes or classes_by_name(folder)}
@@ -50,24 +52,36 @@ def facts_of(recipe: Recipe) -> dict[str, Any]:
 def make_spec(folder: Folder, kind: Kind, **stated: Any) -> Spec:
     """What is not `stated` follows TRL's reward and PRM trainers, and for an encoder, cross-encoders."""
     tokenizer = folder.tokenizer
-    usual = "chat" if tokenizer.chat_template else "pair" if folder.is_encoder and kind != "prm" else "plain"
-    rendering = stated.setdefault("rendering", usual)
+    rendering = stated.setdefault("rendering", _usual_rendering(folder, kind))
     if rendering in ("chat", "turns") and not tokenizer.chat_template:
         raise SetupError(f"{folder.source} has no chat template to render with")
     if rendering == "completion" and not folder.is_encoder:
         raise SetupError(f"{folder.source} is a decoder; to score a completion alone, render plain with no prompt")
     adds_bos = folder.tokenizer_adds_bos
-    if rendering == "plain":
-        stated.setdefault("add_bos", tokenizer.bos_token_id is not None if kind == "prm" else adds_bos)
+    if rendering == "plain" and kind == "prm":
+        stated.setdefault("add_bos", tokenizer.bos_token_id is not None)
+    elif rendering == "plain":
+        stated.setdefault("add_bos", adds_bos)
     elif rendering == "chat" and adds_bos and folder.config.model_type.startswith("gemma"):
         # Gemma does not work without its BOS, and some reward models' templates leave that to the tokenizer.
-        stated.setdefault("add_bos", not any(name in str(tokenizer.chat_template) for name in ("bos_token", "<bos>")))
+        template_writes_bos = any(name in str(tokenizer.chat_template) for name in ("bos_token", "<bos>"))
+        stated.setdefault("add_bos", not template_writes_bos)
     if kind == "bt":
         stated.setdefault("pad_token_id", getattr(folder.config.get_text_config(), "pad_token_id", None))
     return validated(Spec, {"kind": kind, **stated}, folder.source)
 
 
+def _usual_rendering(folder: Folder, kind: Kind) -> str:
+    if folder.tokenizer.chat_template:
+        return "chat"
+    if folder.is_encoder and kind != "prm":
+        return "pair"
+    return "plain"
+
+
 def _named_classes(folder: Folder) -> dict[str, Any]:
     """TRL leaves its labels unnamed. Named ones give their order, or must be explained."""
     names = tuple(name.lower() for _, name in sorted((folder.config.id2label or {}).items()))
-    return {} if names == ("label_0", "label_1") else {"classes": names}
+    if names == ("label_0", "label_1"):
+        return {}
+    return {"classes": names}

@@ -30,7 +30,9 @@ def find_family(folder: Folder, stated: str | None) -> tuple[str, Family] | None
     names = plugin_names(__name__)
     if stated and stated not in names:
         raise SetupError(f"there is no family {stated!r}; choose from {', '.join(names)}")
-    for name in [stated] if stated else names:
+    if stated:
+        names = [stated]
+    for name in names:
         family: Family = load_plugin(__name__, name).FAMILY
         if stated or family.recognises(folder):
             return name, family

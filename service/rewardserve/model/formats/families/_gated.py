@@ -23,7 +23,9 @@ class GatedHead(nn.Module):
 
     def __init__(self, values: nn.Module, gate: nn.Module, adjust: nn.Module | None = None) -> None:
         super().__init__()
-        self.values, self.gate, self.adjust = values, gate, adjust or nn.Identity()
+        self.values = values
+        self.gate = gate
+        self.adjust = adjust or nn.Identity()
 
     def forward(self, features: Tensor) -> Tensor:
         values = self.values(features)
@@ -33,7 +35,8 @@ class GatedHead(nn.Module):
 class SoftmaxGate(nn.Module):
     def __init__(self, folder: Folder, layers: nn.Module, temperature: float) -> None:
         super().__init__()
-        self.layers, self._temperature = layers, temperature
+        self.layers = layers
+        self._temperature = temperature
         self._scale = saved(folder, "gating.logit_scale").item()
 
     def forward(self, features: Tensor) -> Tensor:
@@ -43,6 +46,9 @@ class SoftmaxGate(nn.Module):
 
 def objective_names(count: int) -> Sequence[str]:
     """No checkpoint's files name them. These models rate ArmoRM's nineteen, or only HelpSteer's five."""
-    names = [f"{source}-{name}" for source, names in _BY_DATA_SET.items() for name in names]
-    is_known = count in (len(names), len(_BY_DATA_SET["helpsteer"]))
-    return names[:count] if is_known else list(map(str, range(count)))
+    names = []
+    for data_set, objectives in _BY_DATA_SET.items():
+        names += [f"{data_set}-{objective}" for objective in objectives]
+    if count in (len(names), len(_BY_DATA_SET["helpsteer"])):
+        return names[:count]
+    return [str(number) for number in range(count)]

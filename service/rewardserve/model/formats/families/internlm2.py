@@ -23,6 +23,7 @@ _NAMES = {
     "feed_forward.w3": "mlp.up_proj",
     "feed_forward.w2": "mlp.down_proj",
 }
+_OWN_NAME = re.compile("|".join(map(re.escape, _NAMES)))
 _IN_THE_NAME = {"internlm2": "internlm.*reward", "polar": "polar"}
 
 
@@ -38,8 +39,11 @@ class AsLlama(Folder):
     @cached_property
     def tokenizer(self) -> TokenizersBackend:
         """The reward token is an unused piece of the vocabulary, which tokenizer.json may not keep whole."""
-        tokenizer, token_id = super().tokenizer, self.settings.get("reward_token_id")
-        token = tokenizer.backend_tokenizer.id_to_token(token_id) if isinstance(token_id, int) else None
+        tokenizer = super().tokenizer
+        token_id = self.settings.get("reward_token_id")
+        token = None
+        if isinstance(token_id, int):
+            token = tokenizer.backend_tokenizer.id_to_token(token_id)
         if token is None:
             raise SetupError(f"{self.source} has no reward_token_id that its tokenizer knows")
         if token not in tokenizer.get_added_vocab():
@@ -57,7 +61,8 @@ class AsLlama(Folder):
 
     def _converted(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         if "wqkv" not in name:
-            return {re.sub("|".join(map(re.escape, _NAMES)), lambda found: _NAMES[found[0]], name): tensor}
+            llama_name = _OWN_NAME.sub(lambda match: _NAMES[match[0]], name)
+            return {llama_name: tensor}
         # For each key head: its queries, then the key, then the value.
         groups = tensor.unflatten(0, (self.config.num_key_value_heads, -1, self.config.head_dim))
         parts = {"q": groups[:, :-2], "k": groups[:, -2:-1], "v": groups[:, -1:]}

@@ -9,23 +9,28 @@ from rewardserve.model.formats.families._gated import GatedHead, SoftmaxGate, ob
 from rewardserve.model.heads import linear, saved, with_activation
 
 _GEMMA = "Gemma2ForQuantileSequenceClassification"
-_QUANTILES, _NORM_EPSILON = 19, 1e-5
+_QUANTILES = 19
+_NORM_EPSILON = 1e-5
 
 
 def _values(folder: Folder) -> Tensor:
     """[objectives, hidden]. The mean and the first release's transform are linear, so they go into the weight."""
-    weight, quantiles = saved(folder, "regression_layer.weight"), folder.settings.get("num_quantiles", _QUANTILES)
+    weight = saved(folder, "regression_layer.weight")
+    quantiles = folder.settings.get("num_quantiles", _QUANTILES)
     if len(weight) % quantiles:
         raise SetupError(f"{folder.source} has {len(weight)} outputs, which is not {quantiles} for each objective")
     means: Tensor = weight.float().unflatten(0, (-1, quantiles)).mean(1)
     transform = folder.tensor("reward_transform_matrix")
-    return means if transform is None else transform.float().T @ means
+    if transform is None:
+        return means
+    return transform.float().T @ means
 
 
 def _gate(folder: Folder) -> nn.Module:
     """Each hidden layer is a product, a ReLU and a norm. Later releases number a dropout between them."""
     has_dropout = folder.tensor("gating.layers.3.weight") is None
-    hidden, stride = folder.settings.get("gating_n_hidden", 3), 4 if has_dropout else 3
+    hidden = folder.settings.get("gating_n_hidden", 3)
+    stride = 4 if has_dropout else 3
     norms = [stride * n + 2 for n in range(hidden)]
     after_norms = [stride * n for n in range(1, hidden)] + [norms[-1] + 1]
     layers = [linear(saved(folder, "gating.layers.0.weight"))]
@@ -39,9 +44,12 @@ def _with_norm_before(folder: Folder, layer: str, norm: str) -> nn.Linear:
     parts = "weight", "bias", "running_mean", "running_var"
     gain, offset, mean, variance = (saved(folder, f"{norm}.{part}").float() for part in parts)
     scale = gain / (variance + _NORM_EPSILON).sqrt()
-    weight, bias = saved(folder, f"{layer}.weight").float(), folder.tensor(f"{layer}.bias")
+    weight = saved(folder, f"{layer}.weight").float()
+    bias = folder.tensor(f"{layer}.bias")
     shift = weight @ (offset - mean * scale)
-    return linear(weight * scale, shift if bias is None else shift + bias)
+    if bias is not None:
+        shift = shift + bias
+    return linear(weight * scale, shift)
 
 
 def _temperature(folder: Folder, has_dropout: bool) -> float:
