@@ -112,6 +112,12 @@ def test_a_second_run_on_one_output_is_refused(tmp_path, server, score_command):
     assert output.read_text() == ""
 
 
+def test_an_output_that_was_never_scored_is_refused_at_its_first_line(tmp_path, server, score_command):
+    rows = [{"prompt": "a", "completion": "b"}]
+    file, output = write_rows(tmp_path / "rows.jsonl", rows), write_rows(tmp_path / "out.jsonl", rows)
+    assert "line 1 of" in score_command(file, "--url", server.url, "--output", output)[0]
+
+
 @pytest.mark.parametrize("shift", [0, 0.01])
 def test_rows_of_another_fingerprint_are_kept_only_if_their_scores_hold(tmp_path, server, plain, score_command, shift):
     rows = [{"prompt": "?", "completion": str(n)} for n in range(6)]

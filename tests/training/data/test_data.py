@@ -96,6 +96,8 @@ def test_step_shapes(tmp_path):
     )
     assert (row.labels, row.first_wrong, row.label, row.subset) == ([[True, False, None]], 1, [True], "math")
     assert one(tmp_path, {"input": "q", "steps": list("ab"), "mistake_index": None}).labels == [[True, True]]
+    graded = {"problem": "q", "steps": ["a"], "label": -1, "final_answer_correct": True, "target": "4"}
+    assert one(tmp_path, graded).label == [True]
     steps = [
         {
             "completions": [{"text": "a", "rating": -1}, {"text": "b", "rating": 0}],

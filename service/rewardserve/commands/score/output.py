@@ -105,9 +105,9 @@ class Output:
                     raise ValueError
                 if _free_name("error", record.stored) in row:
                     bad += 1
+                earlier = row[_free_name("scored_by", record.stored)]
                 done += 1
                 length += len(line)
-                earlier = row[_free_name("scored_by", record.stored)]
                 if earlier != self._scored_by:
                     self._check_same_options(earlier)
                     unsure = done

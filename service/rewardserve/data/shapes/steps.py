@@ -16,10 +16,9 @@ def first_wrong_step(values: Values) -> Values:
     if isinstance(label, bool) or not -1 <= first_wrong < len(steps):
         raise ValueError(f"label: should be the first wrong step, from 0 to {len(steps) - 1}, or -1")
     labels = [_step_label(place, first_wrong) for place in range(len(steps))]
-    matches_target = None
-    if "target" in values:
-        matches_target = values["answer"] == values["target"]
-    is_right = values.get("final_answer_correct", matches_target)
+    is_right = values.get("final_answer_correct")
+    if "final_answer_correct" not in values and "target" in values:
+        is_right = values["answer"] == values["target"]
     subset = values.get("subset") or re.sub(r"-?\d+$", "", str(values.get("id", ""))) or None
     fields = {"completions": [{"steps": steps}], "labels": [labels], "first_wrong": first_wrong, "subset": subset}
     if is_right is not None:

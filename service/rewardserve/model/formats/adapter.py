@@ -80,7 +80,9 @@ class Adapted(Folder):
         model, report = self._base.load_weights(loader, **{"num_labels": self._labels} | options)
         model.config.get_text_config().pad_token_id = getattr(self.config.get_text_config(), "pad_token_id", None)
         try:
-            adapted: Any = peft.get_peft_model(model, peft.PeftConfig.from_pretrained(str(self.path)))
+            config: Any = peft.PeftConfig.from_pretrained(str(self.path))
+            config.base_model_name_or_path = None  # PEFT would warn that the base's folder has another name.
+            adapted: Any = peft.get_peft_model(model, config)
             result: Any = peft.set_peft_model_state_dict(adapted, dict(self._tensors))
         except Exception as error:  # An adapter for another base fails in many ways.
             raise SetupError(f"{self.source} does not fit {self._base.source}: {error!r}") from error
