@@ -14,7 +14,8 @@ class Settings(SandboxSettings):
         sandbox = Sandbox(self)
 
         async def check(sample: Sample) -> ItemScore:
-            return _score(await sandbox.run(valid_text(sample.parts.answer), sample.reference, sample.question))
+            report = await sandbox.run(valid_text(sample.parts.answer), sample.reference, sample.question)
+            return _score(report)
 
         return Rule(name, self, check, self.workers, sandbox.interpreter.versions)
 
@@ -26,6 +27,5 @@ def _score(report: Report) -> ItemScore:
     # Tests that an empty solution passes count only beside one that it does not.
     earned = any(passes and not free for passes, free in zip(passed, report.free, strict=True))
     flag = next((outcome for outcome in report.outcomes if outcome in ("timeout", "crash")), None)
-    return ItemScore(
-        sum(passed) / len(passed) if earned else 0, detail={"passed": passed} | shown(report.code or ""), flag=flag
-    )
+    share = sum(passed) / len(passed) if earned else 0
+    return ItemScore(share, detail={"passed": passed} | shown(report.code or ""), flag=flag)

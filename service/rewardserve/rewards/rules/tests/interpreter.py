@@ -51,8 +51,9 @@ class Interpreter:
                 f"the sandbox's {path} does not run, or is older than Python 3.10: {type(error).__name__}"
             ) from None
         version, lacking, examiner, solver = json.loads(done.stdout)
-        self.examiner, self.solver = _framed(examiner), _framed(solver)
-        """What `LOADER` reads first. Compiling it anew would take longer than most tests."""
+        # What `LOADER` reads first. Compiling it anew would take longer than most tests.
+        self.examiner = _framed(examiner)
+        self.solver = _framed(solver)
         if tuple(version[:2]) != sys.version_info[:2]:  # NumPy is built for one version.
             lacking = [name for name in lacking if name != "numpy"]
         names = [name for package in lacking for name in _LENT[package]]
@@ -76,7 +77,9 @@ def _sources(modules: tuple[str, ...]) -> list[tuple[str, str]]:
 
 
 def _framed(hexadecimal: str) -> bytes:
-    return b"%12d" % (len(hexadecimal) // 2) + bytes.fromhex(hexadecimal)
+    """The bytes, after their length in the 12 characters that `LOADER` reads first."""
+    data = bytes.fromhex(hexadecimal)
+    return b"%12d" % len(data) + data
 
 
 def _installed(name: str) -> list[Path]:

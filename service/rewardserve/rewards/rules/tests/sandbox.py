@@ -19,7 +19,7 @@ from rewardserve.rewards.rules.tests.interpreter import LOADER, PACKAGES, Interp
 
 _NOBODY = 65534
 _MIB = 2**20
-# Of bubblewrap, and of the examiner inside it. The code can signal neither.
+# The exit statuses when bubblewrap, or the examiner inside it, is killed. The code can signal neither.
 _KILLED = (-signal.SIGKILL, -signal.SIGTERM, 128 + signal.SIGKILL)
 _SYSTEM_FOLDERS = ("bin", "lib", "lib32", "lib64", "sbin")
 _ENVIRONMENT = {
@@ -69,15 +69,20 @@ class Report:
 
 class Sandbox:
     def __init__(self, settings: SandboxSettings) -> None:
-        """Refuses to exist unless it works, and its walls hold."""
+        """Raises unless the sandbox starts, and its limits on network, processes and memory hold."""
         bwrap = shutil.which("bwrap")
         python = settings.python or shutil.which("python3", path="/usr/local/bin:/usr/bin")
         if not bwrap or not python:
             raise SetupError("it needs bubblewrap, and a python3 under /usr: apt install bubblewrap python3")
-        self._settings, self._threads = settings, ThreadPoolExecutor(settings.workers, "sandbox")
-        self._bwrap, self.interpreter = bwrap, Interpreter(python)
-        checks = ["assert interfaces() == ['lo']", f"assert can_fork_past({settings.processes + 2}) is False"]
-        checks.append("assert can_share_memory() is False")
+        self._settings = settings
+        self._threads = ThreadPoolExecutor(settings.workers, "sandbox")
+        self._bwrap = bwrap
+        self.interpreter = Interpreter(python)
+        checks = [
+            "assert interfaces() == ['lo']",
+            f"assert can_fork_past({settings.processes + 2}) is False",
+            "assert can_share_memory() is False",
+        ]
         try:
             outcomes = self._run(_SELF_CHECK, checks, "").outcomes
         except (Overloaded, BadReference) as error:
@@ -90,38 +95,49 @@ class Sandbox:
 
     def _run(self, answer: str, reference: Any, prompt: str) -> Report:
         settings = self._settings
-        limits = {"seconds": settings.timeout, "processes": settings.processes}
-        limits |= {"memory": settings.memory_mb * _MIB, "output": settings.output_mb * _MIB}
-        job = {"answer": answer, "reference": reference, "prompt": prompt, "limits": limits}
-        job |= {"loader": LOADER, "solver": self.interpreter.solver.hex()}
+        job = {
+            "answer": answer,
+            "reference": reference,
+            "prompt": prompt,
+            "limits": {
+                "seconds": settings.timeout,
+                "processes": settings.processes,
+                "memory": settings.memory_mb * _MIB,
+                "output": settings.output_mb * _MIB,
+            },
+            "loader": LOADER,
+            "solver": self.interpreter.solver.hex(),
+        }
         done = self._examine(json.dumps(job).encode())
         lines = [json.loads(line) for line in done.stdout.splitlines(keepends=True) if line.endswith(b"\n")]
         if not lines:  # The first is written before any of the completion's code has run.
             raise Overloaded(f"the sandbox did not start: {done.stderr.decode(errors='replace').strip()[-300:]}")
         if done.returncode in _KILLED:
             raise Overloaded("the sandbox was killed")
-        found, *results = lines[1:] or [{"unusable": "reading or trying its tests ended the examiner"}]
-        if "unusable" in found:
-            raise BadReference(f"its reference is no usable set of tests: {found['unusable']}")
-        rest = "timeout" if done.returncode == signal.SIGPROF else "crash"
+        suite, *results = lines[1:] or [{"unusable": "reading or trying its tests ended the examiner"}]
+        if "unusable" in suite:
+            raise BadReference(f"its reference is no usable set of tests: {suite['unusable']}")
         code, *outcomes = results or [None]
-        return Report(code, outcomes + [rest] * (len(found["free"]) - len(outcomes)), found["free"])
+        ending = "timeout" if done.returncode == signal.SIGPROF else "crash"
+        unreported = len(suite["free"]) - len(outcomes)
+        return Report(code, outcomes + [ending] * unreported, suite["free"])
 
     def _examine(self, job: bytes) -> subprocess.CompletedProcess[bytes]:
         """The examiner keeps each test's time itself."""
-        # The kernel puts no limit on the number of root's processes.
-        user: dict[str, Any] = {"user": _NOBODY, "group": _NOBODY, "extra_groups": []} if os.geteuid() == 0 else {}
+        user: dict[str, Any] = {}
+        if os.geteuid() == 0:  # The kernel puts no limit on the number of root's processes.
+            user = {"user": _NOBODY, "group": _NOBODY, "extra_groups": []}
         command = [self._bwrap, *self._walls(len(job)), self.interpreter.path, "-s", "-c", LOADER]
-        given = self.interpreter.examiner + job
+        stdin = self.interpreter.examiner + job
         try:
             return subprocess.run(
-                command, input=given, capture_output=True, env={}, cwd="/", start_new_session=True, **user
+                command, input=stdin, capture_output=True, env={}, cwd="/", start_new_session=True, **user
             )
         except OSError as error:
             raise Overloaded(f"the sandbox did not start: {error}") from None
 
     def _walls(self, job_bytes: int) -> list[str]:
-        """No network, no /proc, and nothing of the host's but its programs, to read."""
+        """bubblewrap's options. They leave no network and no /proc, and of the host only its programs, read-only."""
         walls = ["--unshare-all", "--unshare-user", "--disable-userns", "--cap-drop", "ALL", "--hostname", "sandbox"]
         # As process 1 of its namespace, the examiner gets no signal from the code, and all ends with it.
         walls += ["--as-pid-1", "--die-with-parent", "--new-session", "--clearenv"]
@@ -133,9 +149,12 @@ class Sandbox:
         walls += ["--ro-bind-try", "/etc/alternatives", "/etc/alternatives"]
         for package in self.interpreter.lent:
             walls += ["--ro-bind", str(package), f"{PACKAGES}/{package.name}"]
-        for folder in (Path("/", name) for name in _SYSTEM_FOLDERS):
-            link = ["--symlink", str(folder.readlink())] if folder.is_symlink() else ["--ro-bind-try", str(folder)]
-            walls += [*link, str(folder)]
+        for name in _SYSTEM_FOLDERS:
+            folder = Path("/", name)
+            if folder.is_symlink():
+                walls += ["--symlink", str(folder.readlink()), str(folder)]
+            else:
+                walls += ["--ro-bind-try", str(folder), str(folder)]
         for device in ("/dev/null", "/dev/random", "/dev/urandom"):  # Mapping /dev/zero would give shared memory.
             walls += ["--dev-bind", device, device]
         walls += ["--symlink", "/tmp/.input", "/dev/stdin", "--symlink", "/tmp/.output", "/dev/stdout"]

@@ -18,16 +18,20 @@ from rewardserve.rewards.rules.tests.inside.solutions import Blank, Solution
 from rewardserve.rewards.rules.tests.inside.suite import Call, Program, Suite, Unusable
 
 _TRIES_IF_KILLED = 3
+_SHOWN_CODE_CHARACTERS = 1000
+_SHOWN_ERROR_CHARACTERS = 300
 
 
 class _Exam:
     def __init__(self, job: dict[str, Any]) -> None:
-        self.job, suite = job, Suite(job["reference"])
-        self._tests, self.names = suite.tests, Names(suite, job["prompt"])
+        self.job = job
+        suite = Suite(job["reference"])
+        self._tests = suite.tests
+        self.names = Names(suite, job["prompt"])
         self.code = ""
 
     def find_code(self) -> bool:
-        """False if the answer is too much for that."""
+        """False if searching the answer ran out of time."""
         with Attempt(self.job["limits"]) as attempt:
             self.code = find_solution(self.job["answer"], self.names.wanted, self.names.starter)
         return not attempt.fault
@@ -36,12 +40,14 @@ class _Exam:
         """Which tests pass with no solution. What happens before a test first uses one would happen with any."""
         free = []
         for number in range(len(self._tests)):
-            blank, problem = Blank(self.names), "it does not end"
+            blank = Blank(self.names)
+            problem = "it does not end"  # This stays if the attempt is cut off.
             with Attempt(self.job["limits"]):
                 problem = self._problem(number, blank) or ""
             if not blank.used:
-                cause = f"does not run: {problem}" if problem else "checks nothing of the solution"
-                raise Unusable(f"test {number} {cause}")
+                if problem:
+                    raise Unusable(f"test {number} does not run: {problem}")
+                raise Unusable(f"test {number} checks nothing of the solution")
             free.append(not problem)
         if all(free):
             raise Unusable("an empty solution passes all its tests")
@@ -52,9 +58,8 @@ class _Exam:
         for _ in range(_TRIES_IF_KILLED):
             outcome = "failed"
             with Attempt(self.job["limits"]) as attempt:
-                outcome = (
-                    "failed" if self._problem(number, Solution(self.code, self.names, self.job, attempt)) else "passed"
-                )
+                problem = self._problem(number, Solution(self.code, self.names, self.job, attempt))
+                outcome = "failed" if problem else "passed"
             if attempt.fault != "killed":
                 return attempt.fault or outcome
         return "crash"
@@ -93,11 +98,13 @@ def main() -> None:
         exam = _Exam(job)
         free = exam.free_passes()
     except Unusable as error:
-        report({"unusable": str(error)[:300]})
+        report({"unusable": str(error)[:_SHOWN_ERROR_CHARACTERS]})
         return
     report({"free": free})
-    if exam.find_code():  # Only now, so that nothing in an answer can make its reference seem bad.
-        report(exam.code[:1000])
-        for number in range(len(free) if exam.code else 0):
-            report(exam.outcome(number))
+    finished = exam.find_code()  # Only now, so that nothing in an answer can make its reference seem bad.
+    if finished:
+        report(exam.code[:_SHOWN_CODE_CHARACTERS])
+        if exam.code:
+            for number in range(len(free)):
+                report(exam.outcome(number))
     os._exit(0)  # A test may have left a thread running.

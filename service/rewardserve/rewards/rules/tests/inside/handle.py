@@ -33,8 +33,10 @@ class Handle:
     _class_name: str
 
     def __init__(self, link: Owner, number: int, class_name: str) -> None:
-        for name, value in (("_link", link), ("_number", number), ("_class_name", class_name)):
-            object.__setattr__(self, name, value)
+        # This class's own __setattr__ would send them to the other side.
+        object.__setattr__(self, "_link", link)
+        object.__setattr__(self, "_number", number)
+        object.__setattr__(self, "_class_name", class_name)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

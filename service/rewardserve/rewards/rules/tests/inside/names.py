@@ -1,4 +1,4 @@
-"""Which of a test's names are the solution's. It never gets to define what it is checked with."""
+"""Which of a test's names the solution defines. It must never define a name that the test checks it with."""
 
 import ast
 import builtins
@@ -37,11 +37,9 @@ _LIBRARY = {
     "array_equal": "numpy",
 }
 # LeetCode's starter code counts on these, as do APPS's and LiveCodeBench's own graders.
+_STARRED = ("typing", "math", "itertools", "functools", "collections", "heapq", "bisect")
 _FOR_CALLS = [
-    *(
-        f"from {name} import *"
-        for name in ("typing", "math", "itertools", "functools", "collections", "heapq", "bisect")
-    ),
+    *(f"from {name} import *" for name in _STARRED),
     "import bisect, collections, functools, heapq, itertools, math, random, re, string, sys",
     "from builtins import pow",
 ]
@@ -51,20 +49,23 @@ _PYTEST = re.compile(
     re.MULTILINE,
 )
 _CHECKS = re.compile(r"assert|raise|fail|exit|\bcheck", re.IGNORECASE)
+_NO_ENTRY_POINT = r"_.*|main|test(_.*)?|check"
 
 
 class Script:
     """A test in Python, or the setup."""
 
     def __init__(self, source: str, title: str) -> None:
-        self.source, self.title = source, title
+        self.source = source
+        self.title = title
         try:
             self.tree = ast.parse(source)
             self.code = compile(self.tree, "<test>", "exec")
             table = symtable.symtable(source, "<test>", "exec")
         except (SyntaxError, ValueError, RecursionError) as error:
             raise Unusable(f"{title} does not run: {error}") from None
-        self.bound = {each.get_name() for each in table.get_symbols() if each.is_assigned() or each.is_imported()}
+        symbols = table.get_symbols()
+        self.bound = {symbol.get_name() for symbol in symbols if symbol.is_assigned() or symbol.is_imported()}
         self.free = set(_global_names(table)) - self.bound
         self.uses_pytest = bool(_PYTEST.search(source))
         self._nodes = list(_outside_data(self.tree))
@@ -72,8 +73,8 @@ class Script:
     @cached_property
     def has_check(self) -> bool:
         """HumanEval's form: `def check(candidate)`."""
-        functions = (each for each in self.tree.body if isinstance(each, ast.FunctionDef))
-        return any(each.name == "check" and len(each.args.args) == 1 for each in functions)
+        functions = (statement for statement in self.tree.body if isinstance(statement, ast.FunctionDef))
+        return any(function.name == "check" and len(function.args.args) == 1 for function in functions)
 
     @cached_property
     def has_uncalled_check(self) -> bool:
@@ -86,8 +87,11 @@ class Script:
 
     @cached_property
     def from_solution(self) -> set[str]:
-        imports = (node for node in self._nodes if isinstance(node, ast.ImportFrom) and node.module == "solution")
-        names = {alias.name for node in imports for alias in node.names if alias.name != "*"}
+        """The names that it takes from the module `solution`."""
+        names: set[str] = set()
+        for node in self._nodes:
+            if isinstance(node, ast.ImportFrom) and node.module == "solution":
+                names.update(alias.name for alias in node.names if alias.name != "*")
         modules = {*re.findall(r"import solution as (\w+)", self.source), "solution"}
         if "solution" in self.bound and not re.search(r"import solution\b", self.source):
             return names  # As in `solution = Solution()`.
@@ -97,7 +101,8 @@ class Script:
     @property
     def imported(self) -> Iterator[str]:
         """The modules that it cannot do without."""
-        optional = {id(each) for node in self._nodes if isinstance(node, ast.Try) for each in node.body}
+        tries = [node for node in self._nodes if isinstance(node, ast.Try)]
+        optional = {id(statement) for node in tries for statement in node.body}
         for node in self._nodes:
             if isinstance(node, ast.Import) and id(node) not in optional:
                 yield from (alias.name for alias in node.names)
@@ -109,8 +114,10 @@ class Script:
     def first_called(self, names: set[str]) -> str | None:
         """Of `abs(sum(1, 2) - 3)` that is sum: a call's arguments come before it."""
         calls = [node for node in self._nodes if isinstance(node, ast.Call) and getattr(node.func, "id", "") in names]
-        first = min(calls, key=lambda call: (call.end_lineno, call.end_col_offset), default=None)
-        return getattr(first.func, "id", None) if first else None
+        if not calls:
+            return None
+        first = min(calls, key=lambda call: (call.end_lineno, call.end_col_offset))
+        return getattr(first.func, "id", None)
 
 
 class Names:
@@ -120,13 +127,13 @@ class Names:
         }
         self._has_calls = any(isinstance(test, Call) for test in suite.tests)
         has_check = any(script.has_check for script in self.scripts.values())
-        self.starter = starter_code(suite.starter or prompt) if self.scripts or self._has_calls else ""
+        self.starter = ""
+        if self.scripts or self._has_calls:
+            self.starter = starter_code(suite.starter or prompt)
         self.entry_point = suite.entry_point
         self._helpers: list[ast.stmt] = []
-        if has_check and self.starter and (tree := parsed_starter(self.starter)):
-            # HumanEval's prompts define helpers that its tests rely on, and then begin the function.
-            self.entry_point = self.entry_point or min(bound_names(tree.body[-1]))
-            self._helpers = [statement for statement in tree.body if self.entry_point not in bound_names(statement)]
+        if has_check and self.starter:
+            self._take_helpers()
         self.setup = Script("\n".join([*map(ast.unparse, self._helpers), suite.setup]), "its setup")
         self._modules = self._unimported_modules()
         self.guessed: str | None = None
@@ -156,14 +163,23 @@ class Names:
     @cached_property
     def prelude(self) -> list[str]:
         """What the solution may count on. The rest of the setup could give the answers away."""
-        shown = [
-            statement
-            for statement in self.setup.tree.body[len(self._helpers) :]
-            if isinstance(statement, ast.Import | ast.ImportFrom) or _is_data_class(statement)
-        ]
-        classes = [each for script in self.scripts.values() for each in script.tree.body if _is_node_class(each)]
-        statements = map(ast.unparse, [*self._helpers, *shown, *classes])
-        return [*(_FOR_CALLS if self._has_calls else []), *dict.fromkeys(statements)]
+        shown = list(self._helpers)
+        for statement in self.setup.tree.body[len(self._helpers) :]:
+            if isinstance(statement, ast.Import | ast.ImportFrom) or _is_data_class(statement):
+                shown.append(statement)
+        for script in self.scripts.values():
+            shown += filter(_is_node_class, script.tree.body)
+        statements = list(dict.fromkeys(map(ast.unparse, shown)))
+        if self._has_calls:
+            return _FOR_CALLS + statements
+        return statements
+
+    def _take_helpers(self) -> None:
+        """HumanEval's prompts define helpers that its tests rely on, and then begin the function."""
+        tree = parsed_starter(self.starter)
+        if tree:
+            self.entry_point = self.entry_point or min(bound_names(tree.body[-1]))
+            self._helpers = [statement for statement in tree.body if self.entry_point not in bound_names(statement)]
 
     def _unimported_modules(self) -> set[str]:
         scripts = [self.setup, *self.scripts.values()]
@@ -179,19 +195,29 @@ class Names:
         theirs = (free - known) | (known & asked_for)
         if theirs or any(script.from_solution or script.has_uncalled_check for script in scripts):
             return theirs
-        self.guessed = next(filter(None, (script.first_called(known) for script in scripts)), None)
-        return {self.guessed} if self.guessed else set()
+        for script in scripts:
+            self.guessed = script.first_called(known)
+            if self.guessed:
+                return {self.guessed}
+        return set()
 
 
 def guess_entry_point(code: str) -> str:
     """The last public function that the code's other functions do not call."""
     tree = parsed(code)
     body = tree.body if tree else []
-    body = next((each.body for each in body if isinstance(each, ast.ClassDef) and each.name == "Solution"), body)
-    functions = [each for each in body if isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef)]
-    functions = [each for each in functions if not re.fullmatch(r"_.*|main|test(_.*)?|check", each.name)] or functions
-    called = {name for each in functions for name in _names_and_members(each) - {each.name}}
-    return next((each.name for each in reversed(functions) if each.name not in called), "solution")
+    for statement in body:
+        if isinstance(statement, ast.ClassDef) and statement.name == "Solution":
+            body = statement.body
+            break
+    functions = [statement for statement in body if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef)]
+    public = [function for function in functions if not re.fullmatch(_NO_ENTRY_POINT, function.name)]
+    candidates = public or functions
+    called: set[str] = set()
+    for function in candidates:
+        called |= _names_and_members(function) - {function.name}
+    uncalled = [function.name for function in candidates if function.name not in called]
+    return uncalled[-1] if uncalled else "solution"
 
 
 def _names_and_members(tree: ast.AST) -> set[str]:
@@ -219,5 +245,6 @@ def _outside_data(node: ast.AST) -> Iterator[ast.AST]:
     """As ast.walk, without the constants, of which a test may have millions."""
     waiting = [node]
     while waiting:
-        yield (node := waiting.pop())
+        node = waiting.pop()
+        yield node
         waiting += [child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.Constant | ast.Load)]

@@ -1,4 +1,4 @@
-"""Values as JSON. Any other object stays at home, and the other side gets a handle to it."""
+"""Values as JSON. Any other object stays in its process, and the other side gets a handle to it."""
 
 import builtins
 import sys
@@ -34,7 +34,9 @@ class Packer:
         self.scope: dict[str, Any] = {}
         """Holds this side's copies of the setup's classes."""
         self._own: dict[int, Any] = {}
+        """The objects that the other side has handles to, by their ids."""
         self._theirs: dict[int, Any] = {}
+        """The handles and error classes that stand for the other side's objects."""
 
     def ask(self, operation: str, /, *arguments: Any, **keywords: Any) -> Any:
         """What a handle does."""
@@ -44,8 +46,10 @@ class Packer:
         return id(value) in self._own
 
     def own_class(self, name: str) -> type | None:
-        found = self.scope.get(name)
-        return found if type(found) is not Handle and _is_class_of(found, self.scope.get("__name__")) else None
+        kind = self.scope.get(name)
+        if type(kind) is not Handle and _is_class_of(kind, self.scope.get("__name__")):
+            return kind
+        return None
 
     def pack(self, value: Any) -> Any:
         kind = type(value)
@@ -55,13 +59,19 @@ class Packer:
             return ["yours", value._number]
         if issubclass(kind, tuple) and hasattr(kind, "_fields"):
             return ["namedtuple", list(value._fields), [self.pack(entry) for entry in value]]
-        if kind.__name__ in _VALUES and kind.__module__.partition(".")[0] == _VALUES[kind.__name__][0]:
-            return ["value", kind.__name__, self.pack(_VALUES[kind.__name__][1](value))]
+        if kind.__name__ in _VALUES:
+            module, arguments_of = _VALUES[kind.__name__]
+            if kind.__module__.partition(".")[0] == module:
+                return ["value", kind.__name__, self.pack(arguments_of(value))]
         if kind.__module__ == "numpy" and hasattr(value, "tolist") and not isinstance(value, type):
-            return ["array", self.pack(value.tolist()), value.dtype.str] if value.shape else self.pack(value.item())
+            if value.shape:
+                return ["array", self.pack(value.tolist()), value.dtype.str]
+            return self.pack(value.item())
         for name, container in _CONTAINERS.items():
             if isinstance(value, container):
-                return [name, list(value), "flat"] if is_flat(value) else [name, list(map(self.pack, value))]
+                if is_flat(value):
+                    return [name, list(value), "flat"]
+                return [name, list(map(self.pack, value))]
         if isinstance(value, dict):
             return ["dict", [[self.pack(key), self.pack(entry)] for key, entry in value.items()]]
         if isinstance(value, int):
@@ -83,7 +93,10 @@ class Packer:
         if isinstance(value, type) and issubclass(value, Exception):
             base = next(base for base in value.__bases__ if issubclass(base, Exception))
             return ["error class", id(value), value.__name__, value.__module__, self.pack(base)]
-        return ["coroutine" if type(value).__name__ == "coroutine" else "handle", id(value), type(value).__name__]
+        class_name = type(value).__name__
+        if class_name == "coroutine":
+            return ["coroutine", id(value), class_name]
+        return ["handle", id(value), class_name]
 
     def unpack(self, packed: Any) -> Any:
         if isinstance(packed, dict):
@@ -92,7 +105,9 @@ class Packer:
             return packed
         form, body, *rest = packed
         if form in _CONTAINERS:
-            return _CONTAINERS[form](body if rest else map(self.unpack, body))
+            if rest:  # Only a flat container has a third part.
+                return _CONTAINERS[form](body)
+            return _CONTAINERS[form](map(self.unpack, body))
         if form == "dict":
             return {self.unpack(key): self.unpack(entry) for key, entry in body}
         if form == "int":
@@ -100,9 +115,12 @@ class Packer:
         if form == "bytes":
             return bytes.fromhex(body)
         if form == "value":
-            return getattr(__import__(_VALUES[body][0]), body)(*self.unpack(rest[0]))
+            module, _ = _VALUES[body]
+            kind = getattr(__import__(module), body)
+            return kind(*self.unpack(rest[0]))
         if form == "namedtuple":
-            return __import__("collections").namedtuple("Result", body, rename=True)(*map(self.unpack, rest[0]))
+            kind = __import__("collections").namedtuple("Result", body, rename=True)
+            return kind(*map(self.unpack, rest[0]))
         if form == "array":
             return __import__("numpy").array(self.unpack(body), dtype=rest[0])
         return self._unpack_object(form, body, rest)
@@ -110,8 +128,10 @@ class Packer:
     def _unpack_object(self, form: str, body: Any, rest: list[Any]) -> Any:
         if form == "yours":
             return self._own[body]
-        if form == "builtin" and _may_cross(kind := getattr(builtins, body)):
-            return kind
+        if form == "builtin":
+            kind = getattr(builtins, body)
+            if _may_cross(kind):
+                return kind
         if form == "error":
             kind = _error_class(self.unpack(body))
             error = kind.__new__(kind)  # Its own constructor may want other arguments.
@@ -120,11 +140,17 @@ class Packer:
             return error
         if form == "error class" and body not in self._theirs:
             name, module, base = rest
-            known = getattr(sys.modules.get(module), name, None) if module in _ERROR_MODULES else self.own_class(name)
+            known = self._known_error(name, module)
             mirror = known or type(name, (_error_class(self.unpack(base)),), {"_mirrors": body})
             self._theirs[body] = _error_class(mirror)  # The other side chose the name, and must get nothing else by it.
         handle = self._theirs.setdefault(body, Handle(self, body, rest[0]))  # One for each object, so `is` works.
         return self._awaited(handle) if form == "coroutine" else handle
+
+    def _known_error(self, name: str, module: str) -> Any:
+        """This side's class of that name, from the standard library or the setup, if it has one."""
+        if module in _ERROR_MODULES:
+            return getattr(sys.modules.get(module), name, None)
+        return self.own_class(name)
 
     async def _awaited(self, coroutine: Handle) -> Any:
         return self.ask("await", coroutine)

@@ -62,14 +62,20 @@ def run_script(script: Script, names: Names, lookup: Lookup, candidate: Callable
             raise AssertionError from None
     if script.has_uncalled_check:
         scope["check"](candidate())
-    own = {name: value for name, value in scope.items() if type(value) is not Handle and _is_defined_here(value)}
-    functions = [value for name, value in own.items() if name.startswith("test") and isinstance(value, FunctionType)]
-    cases = _unittest_cases(own.values())
-    if script.uses_pytest and (cases or any(name.lower().startswith("test") for name in own)):
+    defined = {name: value for name, value in scope.items() if type(value) is not Handle and _is_defined_here(value)}
+    _run_defined_tests(module, defined, script.uses_pytest)
+
+
+def _run_defined_tests(module: ModuleType, defined: dict[str, Any], uses_pytest: bool) -> None:
+    functions = [
+        value for name, value in defined.items() if name.startswith("test") and isinstance(value, FunctionType)
+    ]
+    cases = _unittest_cases(defined.values())
+    if uses_pytest and (cases or any(name.lower().startswith("test") for name in defined)):
         _run_with_pytest(module)
         return
     for function in functions:
-        if not _arguments(function):  # Otherwise it is a helper, which the test has called.
+        if not _required_arguments(function):  # Otherwise it is a helper, which the test has called.
             _finish(function())
     if cases:
         _run_cases(cases)
@@ -86,7 +92,7 @@ def _is_defined_here(value: Any) -> bool:
     return getattr(value, "__module__", None) == MODULE
 
 
-def _arguments(function: FunctionType) -> int:
+def _required_arguments(function: FunctionType) -> int:
     return function.__code__.co_argcount - len(function.__defaults__ or ())
 
 
@@ -99,9 +105,10 @@ def _finish(result: Any) -> None:
 
 
 def _unittest_cases(values: Iterable[Any]) -> list[Any]:
-    if not (unittest := sys.modules.get("unittest")):
+    unittest = sys.modules.get("unittest")
+    if not unittest:
         return []
-    cases = [each for each in values if isinstance(each, type) and issubclass(each, unittest.TestCase)]
+    cases = [value for value in values if isinstance(value, type) and issubclass(value, unittest.TestCase)]
     for case in cases:
         if not issubclass(case, unittest.IsolatedAsyncioTestCase):
             _await_methods(case)

@@ -18,7 +18,7 @@ _ON_ANY_OBJECT = {"call", "len", "bool", "iter", "next", "getitem", "hash", "eq"
 
 
 class _Guarded(Link):
-    """The solver may use what a test hands it, and may not look behind that."""
+    """The examiner's side. The solver may use the objects that a test hands it, but not reach others through them."""
 
     def __init__(self, attempt: Attempt, process: Any) -> None:
         super().__init__(process.stdout, process.stdin, attempt.limits["output"])
@@ -52,12 +52,14 @@ class Blank:
     """The solution that `pass` gives: whatever is asked of it is a function that returns nothing."""
 
     def __init__(self, names: Names) -> None:
-        self.used, self._names = False, names
+        self.used = False
+        self._names = names
 
     def lookup(self, name: str) -> Any:
         self.used = True
-        # The test may have meant the built-in after all, and then checks nothing.
-        return vars(builtins).get(name, _Nothing()) if name == self._names.guessed else _Nothing()
+        if name == self._names.guessed:  # The test may have meant the built-in after all, and then checks nothing.
+            return vars(builtins).get(name, _Nothing())
+        return _Nothing()
 
     def candidate(self) -> Any:
         return self.lookup("candidate")
@@ -71,7 +73,10 @@ class Solution:
     """The completion's code. Its process starts when the test first needs it."""
 
     def __init__(self, code: str, names: Names, job: dict[str, Any], attempt: Attempt) -> None:
-        self._code, self._names, self._job, self._attempt = code, names, job, attempt
+        self._code = code
+        self._names = names
+        self._job = job
+        self._attempt = attempt
 
     def lookup(self, name: str) -> Any:
         try:
@@ -90,7 +95,8 @@ class Solution:
             with open(name, "w", encoding="utf-8", errors="replace") as file:  # noqa: PTH123 (pathlib is slow to import)
                 file.write(text)
         with open(".input", "rb") as source, open(".output", "a+b") as sink:  # noqa: PTH123
-            if self._attempt.start("solution.py", stdin=source, stdout=sink).wait():
+            status = self._attempt.start("solution.py", stdin=source, stdout=sink).wait()
+            if status != 0:
                 self._attempt.end_as_process_did()
             sink.seek(0)
             return sink.read().decode(errors="replace")

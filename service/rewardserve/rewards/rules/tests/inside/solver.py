@@ -8,6 +8,8 @@ from typing import Any
 
 from rewardserve.rewards.rules.tests.inside.link import Link
 
+_MOST_OUTPUT_BYTES = 2**16
+
 
 class _Solver(Link):
     def __init__(self) -> None:
@@ -25,13 +27,13 @@ class _Solver(Link):
     def take_output(self) -> str:
         if self._printed.closed:
             return ""
-        text = self._printed.getvalue()[-(2**16) :].decode(errors="replace")
+        text = self._printed.getvalue()[-_MOST_OUTPUT_BYTES:].decode(errors="replace")
         self._printed.seek(0)
         self._printed.truncate()
         return text
 
     def _load(self, prelude: list[str], code: str) -> Any:
-        """As a module named solution."""
+        """Runs the code as a module named solution."""
         sys.modules["solution"] = module = type(sys)("solution")
         for statement in prelude:
             with suppress(Exception):  # It may need more of the setup than the solver is shown.

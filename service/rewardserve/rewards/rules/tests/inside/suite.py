@@ -18,6 +18,7 @@ _SETUP_KEYS = ("setup", "test_imports", "test_setup_code")
 _CASE_KEYS = {"input", "output", "testtype", "type", "fn_name", "metadata"}
 _PACKED = re.compile(r"eJ[\w+/]{20,}={0,2}")
 _DECIMAL = re.compile(r"-?\d+\.(\d+)")
+_ROUNDED_DECIMALS = 6
 
 
 class Unusable(Exception):
@@ -28,7 +29,8 @@ class Program:
     """The code runs as a program, from its input to its output."""
 
     def __init__(self, given: Any, expected: Any) -> None:
-        self.input, self.output = _text(given), _text(expected)
+        self.input = _text(given)
+        self.output = _text(expected)
 
     def accepts(self, printed: str) -> bool:
         lines, expected = _lines(printed), _lines(self.output)
@@ -39,7 +41,8 @@ class Call:
     """The code's function is called with arguments."""
 
     def __init__(self, arguments: list[Any], accepted: list[Any]) -> None:
-        self.arguments, self._accepted = arguments, accepted
+        self.arguments = arguments
+        self._accepted = accepted
 
     def accepts(self, result: Any) -> bool:
         return any(_same_value(result, expected) for expected in self._accepted)
@@ -51,8 +54,10 @@ Test = str | Program | Call
 class Suite:
     def __init__(self, reference: Any) -> None:
         row = _decoded(reference)
-        row = row if isinstance(row, dict) else {}
-        if "tests" in row and (unknown := row.keys() - _OUR_KEYS):
+        if not isinstance(row, dict):
+            row = {}
+        unknown = row.keys() - _OUR_KEYS
+        if "tests" in row and unknown:
             raise Unusable(f"it has tests, and the unknown field {min(unknown)!r:.40}")
         self.setup = "\n".join(_text(row[key]) for key in _SETUP_KEYS if row.get(key))
         self.starter = _text(row.get("prompt") or row.get("starter_code") or "")
@@ -64,7 +69,9 @@ class Suite:
     def _read(self, value: Any) -> list[Test]:
         value = _decoded(value)
         if isinstance(value, str):
-            return [textwrap.dedent(value) if value[:1] in (" ", "\t") else value]
+            if value.startswith((" ", "\t")):
+                value = textwrap.dedent(value)
+            return [value]
         if isinstance(value, list):
             return [test for entry in value for test in self._read(entry)]
         if not isinstance(value, dict):
@@ -73,12 +80,10 @@ class Suite:
         if "inputs" in value and "outputs" in value:
             return self._pairs(value["inputs"], value["outputs"])
         if "output" in value and value.keys() <= _CASE_KEYS:
-            is_call = value.get("testtype") == "functional" or value.get("type") == "function_call"
-            if is_call or (value.get("fn_name") and value.get("testtype") != "stdin"):
-                return [_call(value.get("input"), value["output"], wrapped=value.get("type") == "function_call")]
-            return [Program(value.get("input", ""), value["output"])]
+            return [_case(value)]
         for keys in _TEST_KEYS:
-            if present := [value[key] for key in keys if value.get(key)]:
+            present = [value[key] for key in keys if value.get(key)]
+            if present:
                 return self._read(present)
         raise Unusable(f"it has none of the fields {', '.join(keys[0] for keys in _TEST_KEYS)}, or inputs and outputs")
 
@@ -92,9 +97,21 @@ class Suite:
         return [_call(given, expected, wrapped) for given, expected in zip(inputs, outputs, strict=True)]
 
 
+def _case(case: dict[str, Any]) -> Program | Call:
+    """One input with its output."""
+    wrapped = case.get("type") == "function_call"
+    is_call = wrapped or case.get("testtype") == "functional"
+    if is_call or (case.get("fn_name") and case.get("testtype") != "stdin"):
+        return _call(case.get("input"), case["output"], wrapped)
+    return Program(case.get("input", ""), case["output"])
+
+
 def _call(given: Any, expected: Any, wrapped: bool) -> Call:
+    """`wrapped` says that the expected result may stand inside a list."""
     if isinstance(given, list):
-        accepted = [expected, *expected[:1]] if wrapped and isinstance(expected, list) else [expected]
+        accepted = [expected]
+        if wrapped and isinstance(expected, list):
+            accepted += expected[:1]
         return Call(list(map(_with_integer_keys, given)), accepted)
     try:  # LiveCodeBench has one argument a line.
         return Call([json.loads(line) for line in given.splitlines() if line.strip()], [json.loads(expected)])
@@ -111,8 +128,12 @@ def _with_integer_keys(argument: Any) -> Any:
 
 def _function_name(row: dict[str, Any]) -> str | None:
     metadata = _decoded(row.get("metadata"))
-    name = row.get("entry_point") or row.get("fn_name") or (isinstance(metadata, dict) and metadata.get("func_name"))
-    return str(name).rpartition(".")[2] if name else None  # LeetCode's sets have Solution().name.
+    name = row.get("entry_point") or row.get("fn_name")
+    if not name and isinstance(metadata, dict):
+        name = metadata.get("func_name")
+    if not name:
+        return None
+    return str(name).rpartition(".")[2]  # LeetCode's sets have Solution().name.
 
 
 def _decoded(value: Any) -> Any:
@@ -165,13 +186,16 @@ def _same_word(printed: str, expected: str) -> bool:
     decimals = _DECIMAL.fullmatch(expected)
     if not decimals or not re.fullmatch(r"-?\d+(\.\d*)?(e[-+]?\d+)?", printed):
         return printed == expected
-    if len(decimals[1]) < 6:
+    places = len(decimals[1])
+    if places < _ROUNDED_DECIMALS:
         return _without_zeros(printed) == _without_zeros(expected)
-    return math.isclose(float(printed), float(expected), rel_tol=1e-6, abs_tol=0.5 * 10.0 ** -len(decimals[1]))
+    return math.isclose(float(printed), float(expected), rel_tol=1e-6, abs_tol=0.5 * 10.0**-places)
 
 
 def _without_zeros(number: str) -> str:
-    return number.rstrip("0").rstrip(".") if "." in number and "e" not in number else number
+    if "." not in number or "e" in number:
+        return number
+    return number.rstrip("0").rstrip(".")
 
 
 def _same_value(result: Any, expected: Any) -> bool:
@@ -183,8 +207,8 @@ def _same_value(result: Any, expected: Any) -> bool:
             and all(map(_same_value, result, expected))
         )
     if isinstance(expected, dict) and isinstance(result, dict):
-        found = {str(key): value for key, value in result.items()}
-        return found.keys() == expected.keys() and all(_same_value(found[key], expected[key]) for key in found)
+        entries = {str(key): value for key, value in result.items()}
+        return entries.keys() == expected.keys() and all(_same_value(entries[key], expected[key]) for key in entries)
     if isinstance(expected, float) and type(result) in (int, float) and abs(result) < 1e308:
         return math.isclose(result, expected, rel_tol=1e-6)
     return type(result).__name__ != "ndarray" and bool(result == expected)
