@@ -9,6 +9,7 @@ from rewardserve.rewards.rules.pool import WorkerSettings
 from rewardserve.rewards.rules.text_rule import Reference, answer_and_references, text_rule
 
 QUESTIONS_END = 500
+"""How many of a question's last characters are searched for the scale or the base that it asks for."""
 _LIBRARIES = ("math-verify", "latex2sympy2_extended", "sympy")
 
 

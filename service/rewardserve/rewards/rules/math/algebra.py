@@ -51,7 +51,8 @@ def has_variable(text: str) -> bool:
 def equal(expected: str, given: str, ratio: Fraction = Fraction(1)) -> bool:
     """Whether `expected` is `given` times `ratio`."""
     if _NUMERAL.fullmatch(expected) and _NUMERAL.fullmatch(given):
-        one, other = Fraction(Decimal(expected)), Fraction(Decimal(given)) * ratio
+        one = Fraction(Decimal(expected))
+        other = Fraction(Decimal(given)) * ratio
         if one == other or max(len(expected), len(given)) < _FLOAT_DIGITS:
             return one == other
     letters = set(_COMMAND.sub("", expected))
@@ -69,9 +70,11 @@ class Sampled(NamedTuple):
 def sampled(text: str) -> Sampled | None:
     """An expression's value at one point that each variable's name fixes. Equal expressions agree there."""
     with suppress(Exception):  # It is no expression, or has no value there.
-        [value], subject = _readings(text, False), ""
+        [value] = _readings(text, False)
+        subject = ""
         if isinstance(value, sympy.Eq) and value.lhs.is_Symbol and not value.rhs.has(value.lhs):
-            subject, value = value.lhs.name, value.rhs
+            subject = value.lhs.name
+            value = value.rhs
         point = {symbol: sympy.Rational(0.5 + random.Random(symbol.name).random()) for symbol in value.free_symbols}
         number = complex(_exact(value).xreplace(point).evalf(_WORKING_DIGITS))
         if cmath.isfinite(number) and "i" not in map(str, point):
@@ -90,35 +93,48 @@ def _times(value: Any, ratio: Fraction) -> Any:
     if ratio == 1:
         return value
     value = _last_side(value)
-    return _exact(value) * sympy.Rational(ratio) if isinstance(value, sympy.Expr) else None
+    if not isinstance(value, sympy.Expr):
+        return None
+    return _exact(value) * sympy.Rational(ratio)
 
 
 @lru_cache(maxsize=2048)
 def _readings(text: str, by_case: bool) -> list[Any]:
-    """One, or none if it cannot be read. "a ≈ b" has both, if b is a rounded."""
+    """The text's value, or nothing if it cannot be read. "a ≈ b" has both sides' values, if a rounds to b."""
     exact, _, rounded = text.partition(r"\approx")
     if not rounded:
         return _parsed(text, by_case)
     if re.fullmatch(r"[^\d=]*", exact) and has_variable(exact):
         return _parsed(f"{exact}={rounded}", by_case)
-    readings, rounded = _parsed(exact, by_case), rounded.strip()
+    readings = _parsed(exact, by_case)
+    rounded = rounded.strip()
     if not readings or not _NUMERAL.fullmatch(rounded):
         return []
     with suppress(TypeError, AttributeError):  # The left side may be no number.
-        if abs(_exact(_last_side(readings[0])) - sympy.Rational(rounded)) < _last_place(Decimal(rounded)):
+        error = abs(_exact(_last_side(readings[0])) - sympy.Rational(rounded))
+        if error < _last_place(Decimal(rounded)):
             return [*readings, *_parsed(rounded, by_case)]
     return []
 
 
 def _last_side(value: Any) -> Any:
-    return grader.take_last_relation(value).rhs if grader.is_equation(value) else value
+    if grader.is_equation(value):
+        return grader.take_last_relation(value).rhs
+    return value
+
+
+def _with_braces(fraction: re.Match[str]) -> str:
+    numerator = fraction[1].strip("{}")
+    denominator = fraction[2].strip("{}")
+    return rf"\frac{{{numerator}}}{{{denominator}}}"
 
 
 def _parsed(text: str, by_case: bool) -> list[Any]:
-    text = _FRACTION_OF_DIGITS.sub(lambda found: rf"\frac{{{found[1].strip('{}')}}}{{{found[2].strip('{}')}}}", text)
+    text = _FRACTION_OF_DIGITS.sub(_with_braces, text)
     if _MISREAD.search(text):
         return []
-    latex = normalize_latex(_IMPLIED_PRODUCT.sub(r"\1\\cdot ", text).replace("°", r"^\circ "), _AS_WRITTEN)
+    text = _IMPLIED_PRODUCT.sub(r"\1\\cdot ", text).replace("°", r"^\circ ")
+    latex = normalize_latex(text, _AS_WRITTEN)
     options = {
         "normalization_config": None,
         "conversion_config": ConversionConfig(lowercase_symbols=not by_case),
@@ -128,7 +144,9 @@ def _parsed(text: str, by_case: bool) -> list[Any]:
         value = latex2sympy(latex, is_real=not grader.should_treat_as_complex(latex), **options)
         if isinstance(value, sympy.Expr) and list(map(str, value.free_symbols)) == ["i"]:
             value = value.subs(value.free_symbols.pop(), sympy.I)
-        return [value if value.free_symbols else _last_side(value)]  # 3 * 24 = 72 is working, and no equation.
+        if value.free_symbols:
+            return [value]
+        return [_last_side(value)]  # 3 * 24 = 72 is a calculation, so only its result counts.
     except Exception:  # The parser raises no narrower type.
         return []
 
@@ -146,10 +164,10 @@ def _equal_values(expected: Any, given: Any, *_: int) -> bool:
 
 
 def _equal_numbers(one: Any, other: Any) -> bool:
-    values = _exact(one), _exact(other)
-    if values[0] == values[1]:
-        return not values[0].has(sympy.zoo, sympy.nan)
-    difference = values[0] - values[1]
+    exact_one, exact_other = _exact(one), _exact(other)
+    if exact_one == exact_other:
+        return not exact_one.has(sympy.zoo, sympy.nan)
+    difference = exact_one - exact_other
     if not (difference.is_number and difference.is_finite):
         return bool(difference.free_symbols) and sympy.expand(difference) == 0
     error = abs(difference.evalf(_WORKING_DIGITS, maxn=4 * _WORKING_DIGITS))
@@ -167,7 +185,8 @@ def _tolerance(written: Any, other: Any) -> Any:
     if len(decimals) != 1 or written.atoms(sympy.Add):
         return 0
     digits = Decimal(str(decimals.pop())).normalize()
-    count, size = len(digits.as_tuple().digits), abs(_exact(written).evalf(_WORKING_DIGITS))
+    count = len(digits.as_tuple().digits)
+    size = abs(_exact(written).evalf(_WORKING_DIGITS))
     if count > _FLOAT_DIGITS and digits != digits.to_integral():  # A program printed it, with its own rounding.
         return size * sympy.Rational(1, 10**_FLOAT_DIGITS)
     if count < _ROUNDED_DIGITS or other.has(sympy.Float) or _exact(other).is_Integer:

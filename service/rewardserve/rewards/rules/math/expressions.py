@@ -5,31 +5,38 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rewardserve.rewards.rules.math.notation import FUNCTIONS, IN_BRACES
+from rewardserve.rewards.rules.math.unit_names import FIRST_CHINESE
 from rewardserve.rewards.rules.math.units import is_unit_word
 
 _GROUP = rf"\{{{IN_BRACES}\}}"
 _CLOSING_DELIMITER = re.compile(r"\s*+(?:\$\$?|\\[)\]])")
-_DELIMITED = (
-    r"\$\$(?P<a>[^$]++)\$\$|\\\[(?P<b>(?:(?!\\[\[\]])\\?+.)++)\\\]|\\\((?P<c>(?:(?!\\[()])\\?+.)++)\\\)"
-    # Of two prices, the second sign follows a space, or stands before a digit.
-    r"|(?<![\\\d])\$(?!\d[^$\n]*+(?<= )\$)(?P<d>(?:[^$\\\n]|\\.)++)\$(?!\d)"
+_LONGEST_CLOSING = 9  # Characters, with the spacing before the delimiter.
+_DELIMITED = "|".join(
+    [
+        r"\$\$(?P<a>[^$]++)\$\$",
+        r"\\\[(?P<b>(?:(?!\\[\[\]])\\?+.)++)\\\]",
+        r"\\\((?P<c>(?:(?!\\[()])\\?+.)++)\\\)",
+        # $...$, but not two prices. Of those, the second sign follows a space, or stands before a digit.
+        r"(?<![\\\d])\$(?!\d[^$\n]*+(?<= )\$)(?P<d>(?:[^$\\\n]|\\.)++)\$(?!\d)",
+    ]
 )
+# The smallest pieces of the mathematics that stands in prose with no delimiters.
 _ATOM = "|".join(
     [
         rf"\\(?:text\w*+|mathrm|mbox|operatorname|begin|end)\s*+{_GROUP}",
-        r"\\[a-zA-Z]++|\\[\\{}%$,;! ]",
-        r"(?<![a-zA-Z])\d++[a-zA-Z]{0,2}+(?![a-zA-Z])|\d++",
+        r"\\[a-zA-Z]++|\\[\\{}%$,;! ]",  # Any other command.
+        r"(?<![a-zA-Z])\d++[a-zA-Z]{0,2}+(?![a-zA-Z])|\d++",  # 12, or 12xy.
         rf"(?<![a-zA-Z])(?:(?:{FUNCTIONS})(?= ?[(\d])|pi\b)",
         r"(?<![a-zA-Z'’])(?![aAI] [a-z]{2}|I['’]|[ap]\.m\.)[a-zA-Z](?![a-zA-Z])",  # A letter that is no word.
-        r"(?<![a-zA-Z])[a-zA-Z]{2,}+(?=[\d^_])\d*+|(?<=[a-zA-Z][-+*/^])[a-zA-Z]{2}\b",
+        r"(?<![a-zA-Z])[a-zA-Z]{2,}+(?=[\d^_])\d*+|(?<=[a-zA-Z][-+*/^])[a-zA-Z]{2}\b",  # The xy of xy^2 or a+xy.
+        # Punctuation, where more mathematics follows it.
         r"\.(?=\d)|[,;](?= ?[-\d\\($√a-z]|[A-Z])|:(?= ?\d)(?<=\d:)|(?<=\d) : (?=\d)|!(?= ?[-+*/=)}])",
         r"[-+*/^_=<>()\[\]{}|&%$€£¥₹°−–×·⋅÷±≈≤≥≠√∛π∞θ∪∈⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻₀-₉¼-¾⅐-⅞（）＝％]",
     ]
 )
-_DELIMITER = r"(?!\\[(\[]|\$\$|(?<![\\\d])\$[^$\n]++\$(?!\d)(?<![ \\]\$))"
-_EXPRESSION = re.compile(
-    rf"{_DELIMITED}|(?P<bare>(?:{_ATOM})(?:[ \t]*+{_DELIMITER}(?:{_ATOM}))*+)|[a-zA-Z]++", re.DOTALL
-)
+_NO_DELIMITER_AHEAD = r"(?!\\[(\[]|\$\$|(?<![\\\d])\$[^$\n]++\$(?!\d)(?<![ \\]\$))"
+_BARE = rf"(?:{_ATOM})(?:[ \t]*+{_NO_DELIMITER_AHEAD}(?:{_ATOM}))*+"
+_EXPRESSION = re.compile(rf"{_DELIMITED}|(?P<bare>{_BARE})|[a-zA-Z]++", re.DOTALL)
 _HAS_VALUE = re.compile(r"[\dπ∞¼-¾⅐-⅞]|\\(?!text|q?quad|end|begin|boxed)[a-z]|\bpi\b|[a-zA-Z] ?[+^=] ?[a-zA-Z]")
 _LEADING = re.compile(r"(?:[\s*_=,;:)\]}/^>&≈+]|\| |(?<=\n)- |--+|– |(?<=[a-zA-Z])-|[aAI] (?=[\d$]))*+")
 _TRAILING = " \t*_=,;([{-+/"
@@ -44,6 +51,8 @@ _SIGN_IN_WORDS = re.compile(
     r"\b(?:negative|minus|twice|(?:(?:square |cube )?root|half|third|square) of"
     r"|\d+ (?:plus|times|over|mod|divided by)) $"
 )
+_LOOK_BACK = 80  # Characters that are searched for a clause's start or a sign in words.
+_LOOK_AHEAD = 12  # Characters after a possible unit that are read to tell whether it is one.
 # In "After day 3, 24 remain", the comma ends a clause.
 _CLAUSE = re.compile(r"(?i)(?:^|[.!?] )(?:since|if|when|after|before|in|for|with|at|on|as|because|by)\b[^,.]*$")
 
@@ -56,11 +65,13 @@ class Span(NamedTuple):
 
 def expressions(text: str, start: int, end: int) -> Iterator[Span]:
     """In order, and as they are needed."""
-    while found := _EXPRESSION.search(text, start, end):
-        start = found.end()
-        if found.lastgroup is None:  # A word.
+    while match := _EXPRESSION.search(text, start, end):
+        start = match.end()
+        if match.lastgroup is None:  # A word.
             continue
-        span = _trimmed(text, found) if found["bare"] else Span(*found.span(), found[found.lastgroup])
+        span: Span | None = Span(*match.span(), match[match.lastgroup])
+        if match["bare"]:
+            span = _trimmed(text, match)
         if span and span.text.strip():
             span = with_unit(text, span)
             start = span.end
@@ -68,64 +79,98 @@ def expressions(text: str, start: int, end: int) -> Iterator[Span]:
 
 
 def with_unit(text: str, span: Span) -> Span:
-    """With what follows it and is part of the answer: 5 km, 5 million, 5 squared."""
-    end = past_delimiter(text, span.end) if text[span.end - 1] == "}" else span.end
+    """The span with what follows it and is part of the answer: 5 km, 5 million, 5 squared."""
+    end = span.end
+    if text[end - 1] == "}":
+        end = past_delimiter(text, end)
     unit = ""
     while length := _length_of_unit(text, end, first=not unit):
-        unit += text[end : end + length].replace("**", "").replace("-", " ", text[end] == "-")
+        piece = text[end : end + length].replace("**", "")
+        if text[end] == "-":  # As in "a 5-mile walk".
+            piece = piece.replace("-", " ", 1)
+        unit += piece
         end += length
-    return Span(span.start, end, span.text + unit) if unit else span
+    if not unit:
+        return span
+    return Span(span.start, end, span.text + unit)
 
 
 def past_delimiter(text: str, place: int) -> int:
     """After the $ or the like that closes mathematics there, if one does."""
-    closing = _CLOSING_DELIMITER.match(text, place, place + 9)
+    closing = _CLOSING_DELIMITER.match(text, place, place + _LONGEST_CLOSING)
     return closing.end() if closing else place
 
 
 def _length_of_unit(text: str, place: int, first: bool) -> int:
-    if found := _ALSO_OF_THE_VALUE.match(text, place):
-        return len(found[0])
-    if found := _TEXT_AFTER.match(text, place):
-        return len(found[0]) if is_unit_word(found[0].partition("{")[2].partition("}")[0].strip()) else 0
-    if not (found := _NEXT_WORD.match(text, place)):
+    """How many characters at that place belong to the value before them. `first` says that none has so far."""
+    phrase = _ALSO_OF_THE_VALUE.match(text, place)
+    if phrase:
+        return len(phrase[0])
+    command = _TEXT_AFTER.match(text, place)
+    if command:
+        content = command[0].partition("{")[2].partition("}")[0]
+        return len(command[0]) if is_unit_word(content.strip()) else 0
+    match = _NEXT_WORD.match(text, place)
+    if not match:
         return 0
-    word, after = found[1], text[found.end() : found.end() + 12]
-    if not word.isascii() and word >= "一":
-        known = next((count for count in (4, 3, 2, 1) if len(word) >= count and is_unit_word(word[:count])), 0)
-        return found.start(1) - place + known if known else 0
+    word = match[1]
+    if word >= FIRST_CHINESE:  # Chinese has no spaces, so the unit is the longest start that we know.
+        for count in range(len(word), 0, -1):
+            if is_unit_word(word[:count]):
+                return match.start(1) + count - place
+        return 0
+    after = text[match.end() : match.end() + _LOOK_AHEAD]
+    return len(match[0]) if _belongs_to_unit(word, after, first) else 0
+
+
+def _belongs_to_unit(word: str, after: str, first: bool) -> bool:
     if word == "per":
-        return len(found[0]) if not first and is_unit_word("".join(re.findall(r"\w+", after)[:1])) else 0
+        following = re.findall(r"\w+", after)
+        return not first and bool(following) and is_unit_word(following[0])
     at_end = not re.match(r" +\w", after)
     if word in ("in", "second", "min") and not at_end:  # More often these are plain words.
-        return 0
+        return False
     is_plural = first and at_end and word.endswith("s") and len(word) > 3
-    return len(found[0]) if word.endswith("%") or is_unit_word(word) or is_plural else 0
+    return word.endswith("%") or is_unit_word(word) or is_plural
 
 
-def _trimmed(text: str, found: re.Match[str]) -> Span | None:
-    """Without the punctuation and the Markdown around it."""
-    start, end = found.span()
-    if leading := _LEADING.match(text, start, end):
+def _trimmed(text: str, match: re.Match[str]) -> Span | None:
+    """The match without the punctuation and the Markdown around it. None if no value is left."""
+    start, end = match.span()
+    leading = _LEADING.match(text, start, end)
+    if leading:
         start = leading.end()
-    before = text[max(0, start - 80) : start]
+    before = text[max(0, start - _LOOK_BACK) : start]
     comma = text.find(", ", start, end)
     if comma > 0 and _CLAUSE.search(before) and not re.search(r"[(\[{]", text[start:comma]):
         start = comma + len(", ")
     body = text[start:end].removesuffix(" |").rstrip(_TRAILING)
-    if body.count("}") > body.count("{"):
-        body = body.removesuffix("}").rstrip(_TRAILING)
-    if body.count(")") + body.count("]") > body.count("(") + body.count("["):
-        body = body.removesuffix(")").rstrip(_TRAILING)
-    elif body.count("(") + body.count("[") > body.count(")") + body.count("]") and "(" in body:
-        # A remark in brackets has begun.
-        outside, _, inside = body.rpartition("(")
-        if _HAS_VALUE.search(outside):
-            body = outside.rstrip(_TRAILING)
-        else:
-            start, body = start + len(outside) + 1, inside
-    body = re.sub(r"(?:,| ) ?[a-zA-Z]$" if text[start + len(body) :][:1] in ("'", "’") else r", ?[a-zA-Z]$", "", body)
+    start, body = _without_stray_brackets(start, body)
+    # A last letter may be the start of the next words, as in "5, I" or "5 I'm".
+    if text.startswith(("'", "’"), start + len(body)):
+        body = re.sub(r"(?:,| ) ?[a-zA-Z]$", "", body)
+    else:
+        body = re.sub(r", ?[a-zA-Z]$", "", body)
     if not _HAS_VALUE.search(body) or _NAME_WITH_DIGITS.fullmatch(body):
         return None
     sign = _SIGN_IN_WORDS.search(before)
-    return Span(start, start + len(body), (sign[0] if sign else "") + body)
+    end = start + len(body)
+    if sign:
+        body = sign[0] + body
+    return Span(start, end, body)
+
+
+def _without_stray_brackets(start: int, body: str) -> tuple[int, str]:
+    """The start and the text that are left without a bracket that belongs to the prose around them."""
+    if body.count("}") > body.count("{"):
+        body = body.removesuffix("}").rstrip(_TRAILING)
+    opened = body.count("(") + body.count("[")
+    closed = body.count(")") + body.count("]")
+    if closed > opened:
+        return start, body.removesuffix(")").rstrip(_TRAILING)
+    if opened > closed and "(" in body:  # A remark in brackets has begun.
+        outside, _, inside = body.rpartition("(")
+        if _HAS_VALUE.search(outside):
+            return start, outside.rstrip(_TRAILING)
+        return start + len(outside) + 1, inside
+    return start, body

@@ -4,6 +4,7 @@ import re
 from decimal import Decimal
 from functools import lru_cache
 from math import gcd
+from typing import NamedTuple
 
 from rewardserve.errors import BadReference
 from rewardserve.rewards.protocol import ItemScore
@@ -18,17 +19,23 @@ _CHOSEN = re.compile(
     r"(?i:option |choice )?(?:\(([A-Ja-j])\)|([A-J])"
     r"(?=[.:)]|,? (?:because|since|which|is|not)\b|, (?!or\b|and\b|maybe)[a-z]{2}| [-\d\\])|([A-Ja-j])$)"
 )
-_OTHER_CHOICE = re.compile(r"\b(?:or|maybe|perhaps|possibly) \(?([A-J])\b|(?<![\w(])\(?([A-J])[):]|^\W*and ([A-J])\b")
+_HEDGED_CHOICE = r"\b(?:or|maybe|perhaps|possibly) \(?([A-J])\b"
+_LABELLED_CHOICE = r"(?<![\w(])\(?([A-J])[):]"
+_ADDED_CHOICE = r"^\W*and ([A-J])\b"
+_OTHER_CHOICE = re.compile(f"{_HEDGED_CHOICE}|{_LABELLED_CHOICE}|{_ADDED_CHOICE}")
 _LABEL = re.compile(r"\A(?:\([A-J]\)|[A-J][:)]) (?=[-\d\\$(])")
 _WORDS = re.compile(r"[^\W\d_]{2,}(?:[ '-][^\W\d_]+)*")
 # Letters that are more likely multiplied than read: mgh, xy, abc.
 _PRODUCT = re.compile(r"[b-df-hj-np-tv-zB-DF-HJ-NP-TV-Z ]+|[abcxyz ]+")
 EXPLANATION = re.compile(r"[,;:(] ?(?!.*\b(?:or|maybe|perhaps)\b)\w+ \w+ \w.*| (?:because|since) .*")
+# Its groups are the hour, the minutes, and the a or p of a.m. or p.m.
 _CLOCK = re.compile(r"([01]?\d|2[0-4])(?::([0-5]\d))? ?(?:([ap])\.? ?m\.?)?", re.IGNORECASE)
 # Dates, versions and ratios of three terms look like arithmetic.
 _NUMBER_SEQUENCE = re.compile(r"\d+(?: ?: ?\d+){2,}|\d+(?:\.\d+){2,}|\d{4}-\d\d-\d\d|\d\d?/\d\d?/\d{4}")
+_FIRST_SIDE = r"(?:\([^=()]*+\)|[^=,;])*+"
+_EQUALS = r"(?<![<>!])="
 # One chain of equations, and no list of them. Its last side is the result.
-_WORKED = re.compile(r"(?!.*\b(?:or|and)\b)(?:\([^=()]*+\)|[^=,;])*+(?:(?<![<>!])=[^=,;]*+)*(?<![<>!])= ?([^=]++)")
+_WORKED = re.compile(rf"(?!.*\b(?:or|and)\b){_FIRST_SIDE}(?:{_EQUALS}[^=,;]*+)*{_EQUALS} ?([^=]++)")
 # The 5 of 2x + 1 = 5 is no result. Some letters are more often units.
 _UNSOLVED = re.compile(r"\d ?[a-fknp-ru-z](?![a-z(])(?! [\d$])|(?<![a-z\\])[a-z](?:\^\{\d\})? ?[-+] ?\d(?![^(]*\))")
 _BARE_LIST = re.compile(r"[^(\[{,]+,.+")
@@ -39,7 +46,8 @@ _NEEDLESS_SPACE = re.compile(r"(?<!\d) | (?!\d)")
 
 def grade(question: str, reply: str, references: list[Reference]) -> ItemScore:
     shown = None
-    for reference in [reading for given in references for reading in _readings(given)]:
+    readings = [reading for reference in references for reading in _readings(reference)]
+    for reference in readings:
         answers = list(dict.fromkeys(finding.final_answers(reply, in_words=is_in_words(reference))))
         shown = ", ".join(answers) or shown
         if answers and _all_match(reference, list(map(tidy, answers)), question):
@@ -52,8 +60,10 @@ def _readings(reference: Reference) -> list[str]:
     """A worked solution states its answer, or ends in it. Anything else is the answer itself."""
     if not isinstance(reference, str):
         return [tidy(format(Decimal(repr(reference)), "f"))]
-    texts = [", ".join(finding.stated_answers(reference))]
-    if not texts[0]:
+    stated = ", ".join(finding.stated_answers(reference))
+    if stated:
+        texts = [stated]
+    else:
         texts = [re.sub(r"\$\s*\n\s*\$", "$, $", reference)]
         if finding.is_prose(reference):
             texts.append(", ".join(finding.final_answers(reference)))
@@ -78,10 +88,12 @@ def _all_match(reference: str, answers: list[str], question: str) -> bool:
 def matches(reference: str, answer: str, question: str) -> bool:
     if _NEEDLESS_SPACE.sub("", reference) == _NEEDLESS_SPACE.sub("", answer):
         return True
-    worked = None if "=" in reference else _WORKED.fullmatch(answer)
-    if worked and worked[1].count("{") == worked[1].count("}"):
-        return not _UNSOLVED.search(answer.partition("=")[0]) and matches(reference, worked[1], question)
-    if choice := _CHOICE.fullmatch(reference):
+    if "=" not in reference:
+        worked = _WORKED.fullmatch(answer)
+        if worked and worked[1].count("{") == worked[1].count("}"):
+            return not _UNSOLVED.search(answer.partition("=")[0]) and matches(reference, worked[1], question)
+    choice = _CHOICE.fullmatch(reference)
+    if choice:
         return choices(answer) == {(choice[1] or choice[2]).upper()}
     if is_in_words(reference):
         return _letters(reference) == _letters(EXPLANATION.sub("", answer))
@@ -90,10 +102,11 @@ def matches(reference: str, answer: str, question: str) -> bool:
         return re.sub(r"\b0+| ", "", reference) == re.sub(r"\b0+| ", "", answer)
     if _BARE_LIST.fullmatch(reference) and re.fullmatch(r"\([^()]*,[^()]*\)", answer):
         reference = f"({reference})"  # The answer has an order, so the reference's counts.
-    times = _time(reference), _time(answer)
-    if times[0] and times[1]:
-        return _same_time(times[0], times[1])
-    if not all(map(_may_be_ratio, filter(None, times))):
+    reference_time, answer_time = _time(reference), _time(answer)
+    if reference_time and answer_time:
+        return _same_time(reference_time, answer_time)
+    only_time = reference_time or answer_time
+    if only_time and not _may_be_ratio(only_time):
         return False
     return _same_quantity(reference, answer, question)
 
@@ -110,35 +123,58 @@ def _same_quantity(reference: str, answer: str, question: str) -> bool:
 
 
 def choices(answer: str) -> set[str]:
-    if not (first := _CHOSEN.match(answer)):
+    """The letters of the options that it picks."""
+    first = _CHOSEN.match(answer)
+    if not first:
         return set()
     rest = re.split(r"\b(?:because|since|not)\b", answer[first.end() :])[0]
     if len(re.findall(r" [A-J]\. ", rest)) > 1:  # It lists the options.
         return set()
-    named = [first, *_OTHER_CHOICE.finditer(rest)]
-    return {letter.upper() for found in named for letter in found.groups() if letter}
+    letters: set[str] = set()
+    for mention in (first, *_OTHER_CHOICE.finditer(rest)):
+        letters.update(letter.upper() for letter in mention.groups() if letter)
+    return letters
 
 
 def _letters(text: str) -> str:
     return re.sub(r"\\cdot|^(?:an?|the) |[\s,.!'\"-]", "", text.casefold())
 
 
-def _time(text: str) -> re.Match[str] | None:
-    found = _CLOCK.fullmatch(text)
-    return found if found and (found[2] or found[3]) else None
+class _Time(NamedTuple):
+    hour: int
+    """As it is written."""
+    minutes: str
+    """Two digits, or empty."""
+    half: str
+    """The a or p of a.m. or p.m., or empty."""
+
+    @property
+    def hour_of_day(self) -> int:
+        if self.half == "a":
+            return self.hour % 12
+        if self.half == "p":
+            return self.hour % 12 + 12
+        return self.hour
 
 
-def _same_time(one: re.Match[str], other: re.Match[str]) -> bool:
-    def hour(time: re.Match[str]) -> int:
-        return int(time[1]) % 12 + 12 * "ap".index(time[3].lower()) if time[3] else int(time[1])
+def _time(text: str) -> _Time | None:
+    match = _CLOCK.fullmatch(text)
+    if not match:
+        return None
+    hour, minutes, half = match.groups("")
+    if not minutes and not half:
+        return None
+    return _Time(int(hour), minutes, half.lower())
 
-    if (one[2] or "00") != (other[2] or "00"):
+
+def _same_time(one: _Time, other: _Time) -> bool:
+    if (one.minutes or "00") != (other.minutes or "00"):
         return False
-    if one[3] and other[3]:
-        return hour(one) == hour(other)
-    return hour(one) == hour(other) or int(one[1]) == int(other[1])
+    if one.half and other.half:
+        return one.hour_of_day == other.hour_of_day
+    return one.hour_of_day == other.hour_of_day or one.hour == other.hour
 
 
-def _may_be_ratio(time: re.Match[str]) -> bool:
-    """3:10 may stand for 3/10. 4:30 would be written 2:15."""
-    return not time[3] and not time[2].startswith("0") and gcd(int(time[1]), int(time[2])) == 1
+def _may_be_ratio(time: _Time) -> bool:
+    """3:10 may stand for 3/10. As a ratio, 4:30 would be written 2:15."""
+    return not time.half and not time.minutes.startswith("0") and gcd(time.hour, int(time.minutes)) == 1

@@ -41,10 +41,12 @@ def _plain(text: str) -> str:
     return unicodedata.normalize("NFKC", text).replace("−", "-").replace("⁄", "}{")
 
 
-def _repeating(found: re.Match[str]) -> str:
-    whole, fixed, repeated = found.groups()
+def _repeating(decimal: re.Match[str]) -> str:
+    """A repeating decimal as a fraction."""
+    whole, fixed, repeated = decimal.groups()
     numerator = int(whole + fixed + repeated) - int(f"0{whole}{fixed}")
-    return rf"\frac{{{numerator}}}{{{'9' * len(repeated)}{'0' * len(fixed)}}}"
+    denominator = "9" * len(repeated) + "0" * len(fixed)
+    return rf"\frac{{{numerator}}}{{{denominator}}}"
 
 
 _Rewrites = list[tuple[re.Pattern[str], str | Callable[[re.Match[str]], str]]]
@@ -56,16 +58,17 @@ def _compiled(*rewrites: tuple[str, str | Callable[[re.Match[str]], str]]) -> _R
 
 # Unicode's own normal form would turn 2³ into 23.
 _BEFORE_NORMAL_FORM = _compiled(
-    ("[⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻ⁿ]+", lambda found: f"^{{{_plain(found[0])}}}"),
-    ("[₀-₉]+", lambda found: f"_{{{_plain(found[0])}}}"),
-    ("[¼-¾⅐-⅞]", lambda found: rf"\frac{{{_plain(found[0])}}}"),
+    ("[⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻ⁿ]+", lambda match: f"^{{{_plain(match[0])}}}"),
+    ("[₀-₉]+", lambda match: f"_{{{_plain(match[0])}}}"),
+    ("[¼-¾⅐-⅞]", lambda match: rf"\frac{{{_plain(match[0])}}}"),
 )
-_DRESS = _compiled(
+# Markup that changes only how mathematics looks: emphasis, delimiters, spacing and fonts.
+_MARKUP = _compiled(
     (r"\A\s*(\*\*?|__)(.*)\1[\s.]*\Z", r"\2"),
     (r"(?<![\\\d])\$(?=-?\d[^$]*+\Z)", r"\\$"),  # A sign that nothing closes is money.
     (r"(?<!\\)(?:\$|\\[()\[\]])|\\(?:left|right)(?![a-z])\.?|\\[bB]igg?[lr]?|\\displaystyle", ""),
-    (r"(?<=\d)(?:, ?\\! ?|\{,\}|\\,|\\ )(?=\d{3}(?!\d))", ""),
-    (r"(?<=\d)\{,\}(?=\d)", "."),
+    (r"(?<=\d)(?:, ?\\! ?|\{,\}|\\,|\\ )(?=\d{3}(?!\d))", ""),  # A separator of thousands.
+    (r"(?<=\d)\{,\}(?=\d)", "."),  # A decimal comma.
     (r"\\!", ""),
     (r"(?<!\\)\\[,;: ]|\\q?quad|~", " "),
     (r"\\[dtc]frac", r"\\frac"),
@@ -74,21 +77,23 @@ _DRESS = _compiled(
     (rf"{_TEXT}\{{([^{{}}]*+)\}}", r" \1 "),  # One inside another.
     (r"\s+", " "),
     (r"\^ ?(?:\\circ|\{ ?\\circ ?\})|\\degree", "°"),
-    (r"(?<=\d) ?(?:\^ ?\{? ?(?:st|nd|rd|th)\b(?: ?\})?|(?:st|nd|rd|th)\b)", ""),
+    (r"(?<=\d) ?(?:\^ ?\{? ?(?:st|nd|rd|th)\b(?: ?\})?|(?:st|nd|rd|th)\b)", ""),  # 3rd is 3.
     (r" ?(?:\\?%|\bper ?cent\b)", r"\\%"),
     (r"\A[ :]+|(?<!\.)[ .,;]+\Z", ""),
 )
+# Mathematics as it is typed in plain text, turned into LaTeX.
 _TYPED = _compiled(
     (r"\A(?:negative|minus) ", "-"),
     (r"\A(?:\\approx|=|(?:about|approximately)\b) ?", ""),
     (r"(?i)(?<![a-z\\])inf(?:inity)?\b", r"\\infty "),
     (r"(?<![A-Za-z\\])pi\b", r"\\pi "),
     (rf"(?<![A-Za-z\\])({FUNCTIONS})(?= ?[(\d{{])", r"\\\1"),
-    (r"(?<![\d.,(\[])(?<![(\[]-)[1-9]\d{0,2}(?:,\d{3})++(?![\d)\]]|,\d)", lambda found: found[0].replace(",", "")),
-    (r"(?<![\d.])[1-9]\d{0,2}(?: \d{3})++(?![\d/])", lambda found: found[0].replace(" ", "")),
+    # Separators of thousands. In brackets, as in (1,200), a comma may part two numbers.
+    (r"(?<![\d.,(\[])(?<![(\[]-)[1-9]\d{0,2}(?:,\d{3})++(?![\d)\]]|,\d)", lambda match: match[0].replace(",", "")),
+    (r"(?<![\d.])[1-9]\d{0,2}(?: \d{3})++(?![\d/])", lambda match: match[0].replace(" ", "")),
     (r"(?<![\w.])\.(?=\d)", "0."),
     (r"(\d*+)\.(\d*+) ?\\(?:overline|bar) ?\{(\d++)\}", _repeating),
-    (r"(?<![\w.])(\d++(?:\.\d*+)?)[eE]([-+]?\d++)(?![\w.])", r"\1\\times 10^{\2}"),
+    (r"(?<![\w.])(\d++(?:\.\d*+)?)[eE]([-+]?\d++)(?![\w.])", r"\1\\times 10^{\2}"),  # 1.5e3.
     (r"(?<=\d) ?[xX] ?(?=10 ?\^)", r"\\times "),
     (r"\*\*", "^"),
     (rf"\^ ?([-+]?{_NUMERAL})", r"^{\1}"),
@@ -96,7 +101,7 @@ _TYPED = _compiled(
     (rf"\^ ?{_PARENTHESES}", r"^{\1}"),
     (rf"(\\sqrt(?:\[\d\])?) ?({_NUMERAL})", r"\1{\2}"),
     (rf"(\\sqrt(?:\[\d\])?) ?{_PARENTHESES}", r"\1{\2}"),
-    (r"(?<![\w./])(\d++) (?:and )?(\d++)/(\d++)", r"\1\\frac{\2}{\3}"),
+    (r"(?<![\w./])(\d++) (?:and )?(\d++)/(\d++)", r"\1\\frac{\2}{\3}"),  # A mixed number.
     (r"(?<=\d) and a half\b", r"\\frac{1}{2}"),
     (r"\s+", " "),
 )
@@ -106,8 +111,10 @@ def tidy(text: str) -> str:
     if text.isascii() and text.isdigit():
         return text
     if not text.isascii():
-        text = unicodedata.normalize("NFKC", _rewritten(text, _BEFORE_NORMAL_FORM).translate(_SYMBOLS))
-    return _rewritten(_rewritten(text, _DRESS), _TYPED).strip()
+        text = _rewritten(text, _BEFORE_NORMAL_FORM).translate(_SYMBOLS)
+        text = unicodedata.normalize("NFKC", text)
+    text = _rewritten(text, _MARKUP)
+    return _rewritten(text, _TYPED).strip()
 
 
 def _rewritten(text: str, rewrites: _Rewrites) -> str:

@@ -3,6 +3,9 @@
 import re
 from fractions import Fraction
 
+FIRST_CHINESE = "一"
+"""A word that sorts at or after this character is taken for Chinese."""
+
 SCALES = {
     "dozen": "12",
     "hundred": "1e2",
@@ -92,12 +95,18 @@ _KINDS |= {
     }
     for sign, name in _WITH_PREFIXES.items()
 }
-UNITS = {
-    name: (kind, Fraction(size))
-    for kind, units in _KINDS.items()
-    for names, size in units.items()
-    for name in names.split()
-}
+
+
+def _by_name() -> dict[str, tuple[str, Fraction]]:
+    table: dict[str, tuple[str, Fraction]] = {}
+    for kind, units in _KINDS.items():
+        for names, size in units.items():
+            table |= dict.fromkeys(names.split(), (kind, Fraction(size)))
+    return table
+
+
+UNITS = _by_name()
+"""Each unit's kind and size."""
 POWER_BEFORE = {"square": 2, "sq": 2, "平方": 2, "cubic": 3, "cu": 3, "立方": 3}
 POWER_AFTER = {"squared": 2, "cubed": 3}
 # After a number, each of these makes it another number, or one of several.

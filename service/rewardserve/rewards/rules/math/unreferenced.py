@@ -19,7 +19,9 @@ def own_answer(reply: str) -> str | None:
     value = ", ".join(dict.fromkeys(map(tidy, finding.final_answers(reply))))
     answer = _letter_or_words(reply, has_value=bool(value)) or value
     grading.matches(answer, "0", "")  # One that cannot be evaluated in time ends here, and holds up no other.
-    return None if grading.NO_VALUE.fullmatch(answer) else answer
+    if grading.NO_VALUE.fullmatch(answer):
+        return None
+    return answer
 
 
 def first_equal(answer: str, references: list[str], question: str) -> int | None:
@@ -47,13 +49,21 @@ def _sampled(text: str) -> algebra.Sampled | None:
 
 
 def _letter_or_words(reply: str, has_value: bool) -> str | None:
-    found = finding.final_answers(reply, in_words=True)
-    if len(found) != 1:
+    answers = finding.final_answers(reply, in_words=True)
+    if len(answers) != 1:
         return None
-    text, is_stated = tidy(found[0]), bool(finding.stated_answers(reply, in_words=True))
-    may_be_choice = is_stated or ("\n" not in found[0] and _ONLY_A_CHOICE.fullmatch(text))
-    if may_be_choice and not _FORMULA.match(text) and len(letters := grading.choices(text)) == 1:
-        return letters.pop()
+    [answer] = answers
+    text = tidy(answer)
+    is_stated = bool(finding.stated_answers(reply, in_words=True))
+    may_be_choice = is_stated or ("\n" not in answer and _ONLY_A_CHOICE.fullmatch(text))
+    if may_be_choice and not _FORMULA.match(text):
+        letters = grading.choices(text)
+        if len(letters) == 1:
+            return letters.pop()
+    if has_value and not is_stated:
+        return None
     words = grading.EXPLANATION.sub("", text)
-    most_words = _MOST_WORDS if is_stated else 0 if has_value else 1
-    return words if grading.is_in_words(words) and len(words.split()) <= most_words else None
+    most_words = _MOST_WORDS if is_stated else 1
+    if grading.is_in_words(words) and len(words.split()) <= most_words:
+        return words
+    return None
