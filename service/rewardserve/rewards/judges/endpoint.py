@@ -33,11 +33,16 @@ class EndpointJudge:
         key = os.environ.get(settings.api_key_env or "", "").strip()
         if settings.api_key_env and not key:
             raise SetupError("api_key_env: the variable that it names is not set")
-        self._settings, self._reader, self.lanes = settings, reader, settings.concurrency
-        limits = settings.deadline, settings.timeout, settings.concurrency
-        self._transport = Transport(settings.url or "", key, *limits, foreign=True)
-        self._as_reasoning_model, self._with_logprobs = settings.thinks, settings.weighs
+        self._settings = settings
+        self._reader = reader
+        self.lanes = settings.concurrency
+        self._transport = Transport(
+            settings.url or "", key, settings.deadline, settings.timeout, settings.concurrency, foreign=True
+        )
+        self._as_reasoning_model = settings.thinks
+        self._with_logprobs = settings.weighs
         self._reasons: bool | None = settings.thinks or None
+        """Whether the model reasons before it answers. None until a reply shows it."""
 
     async def reply(self, question: Question, usage: Usage) -> Reply:
         # One token cannot show that a template has opened <think>, so a whole reply must first have shown it has not.
@@ -45,10 +50,12 @@ class EndpointJudge:
             reply = await self._complete(question, 1)
             if not reply.reasoned and self._reader.label_of(reply.text):
                 return reply
-        stated = self._settings.max_tokens
-        if not self._reasons or stated:
-            reply = await self._complete(question, stated or SHORT_REPLY)
-            if not reply.cut_off or (stated and (reply.reasoned or not self._settings.answers_at_once)):
+        max_tokens = self._settings.max_tokens
+        if not self._reasons or max_tokens:
+            reply = await self._complete(question, max_tokens or SHORT_REPLY)
+            if not reply.cut_off:
+                return self._noted(reply)
+            if max_tokens and (reply.reasoned or not self._settings.answers_at_once):
                 return self._noted(reply)
         try:
             return self._noted(await self._complete(question, LONG_REPLY))
@@ -61,20 +68,7 @@ class EndpointJudge:
         return reply
 
     async def _complete(self, question: Question, limit: int | None) -> Reply:
-        is_long = (limit or LONG_REPLY) > SHORT_REPLY and "timeout" not in self._settings.model_fields_set
-        while True:
-            body = self._body(question, limit)
-            call = self._transport.call("/chat/completions", body, timeout=_LONG_SECONDS if is_long else 0)
-            try:
-                status, data = await asyncio.wrap_future(self._transport.run(call))
-            except Unavailable as error:
-                raise Overloaded(f"the judge is down: {error}") from None
-            if status in (400, 403):
-                refused = _unsupported(data.decode(errors="replace")).difference(*map(_unsupported, question.judged))
-                self._as_reasoning_model |= bool(refused & {"max_tokens", "temperature"})
-                self._with_logprobs &= "logprobs" not in refused
-            if status == 200 or body == self._body(question, limit):
-                break
+        status, data = await self._post(question, limit)
         # The endpoint's own words are never passed on: they can quote the key.
         if status in (400, 413, 422):
             raise NoVerdict(f"the judge's endpoint refused the question with status {status}; is it too long?")
@@ -84,25 +78,62 @@ class EndpointJudge:
             reply = self._read(orjson.loads(data)["choices"][0])
         except (ValueError, LookupError, TypeError, AttributeError):
             raise NoVerdict("the judge's endpoint gave no chat completion") from None
-        return replace(reply, cut_off=False) if limit == 1 and self._reader.one_token_may_do else reply
+        if limit == 1 and self._reader.one_token_may_do:
+            return replace(reply, cut_off=False)
+        return reply
+
+    async def _post(self, question: Question, limit: int | None) -> tuple[int, bytes]:
+        """The response's status and body. If the endpoint refuses a parameter, it is asked again without it."""
+        is_long = (limit or LONG_REPLY) > SHORT_REPLY and "timeout" not in self._settings.model_fields_set
+        timeout = _LONG_SECONDS if is_long else 0
+        while True:
+            body = self._body(question, limit)
+            call = self._transport.call("/chat/completions", body, timeout=timeout)
+            try:
+                status, data = await asyncio.wrap_future(self._transport.run(call))
+            except Unavailable as error:
+                raise Overloaded(f"the judge is down: {error}") from None
+            if status in (400, 403):
+                self._avoid_refused(data.decode(errors="replace"), question)
+            if status == 200 or body == self._body(question, limit):
+                return status, data
+
+    def _avoid_refused(self, error: str, question: Question) -> None:
+        refused = _unsupported(error)
+        for text in question.judged:  # An error may echo the request, so what a judged text also says does not count.
+            refused -= _unsupported(text)
+        if refused & {"max_tokens", "temperature"}:
+            self._as_reasoning_model = True
+        if "logprobs" in refused:
+            self._with_logprobs = False
 
     def _body(self, question: Question, limit: int | None) -> dict[str, Any]:
         body: dict[str, Any] = {"model": self._settings.model, "messages": question.messages}
-        body |= {} if self._as_reasoning_model else {"temperature": 0}
-        body |= {"max_completion_tokens" if self._as_reasoning_model else "max_tokens": limit} if limit else {}
-        body |= {"logprobs": True, "top_logprobs": _TOP_LOGPROBS} if self._with_logprobs else {}
+        if not self._as_reasoning_model:
+            body["temperature"] = 0
+        if limit:
+            limit_key = "max_completion_tokens" if self._as_reasoning_model else "max_tokens"
+            body[limit_key] = limit
+        if self._with_logprobs:
+            body |= {"logprobs": True, "top_logprobs": _TOP_LOGPROBS}
         return body | self._settings.extra_body
 
     def _read(self, choice: dict[str, Any]) -> Reply:
-        message, tokens = choice["message"], (choice.get("logprobs") or {}).get("content") or []
-        text, cut_off = message.get("content") or "", choice.get("finish_reason") == "length"
+        message = choice["message"]
+        logprobs = choice.get("logprobs") or {}
+        tokens = logprobs.get("content") or []
+        text = message.get("content") or ""
+        cut_off = choice.get("finish_reason") == "length"
         # OpenAI's reasoning models show none of their reasoning.
         reasoned = self._as_reasoning_model or any(message.get(name) for name in ("reasoning", "reasoning_content"))
         if isinstance(text, list):  # Mistral's models give their reasoning as a part of its own.
             reasoned |= any(part["type"] == "thinking" for part in text)
             text = "".join(part["text"] for part in text if part["type"] == "text")
         if len(tokens) == 1 and not reasoned and self._reader.one_token_may_do:
-            text, cut_off = text or max(tokens[0]["top_logprobs"], key=lambda top: top["logprob"])["token"], False
+            cut_off = False
+            if not text:
+                likeliest = max(tokens[0]["top_logprobs"], key=lambda top: top["logprob"])
+                text = likeliest["token"]
         return Reply(str(text), partial(self._chances_at, text, tokens), cut_off, reasoned)
 
     def _chances_at(self, text: str, tokens: list[dict[str, Any]], place: int) -> Chances | None:
@@ -110,11 +141,17 @@ class EndpointJudge:
         chances = dict.fromkeys(self._settings.labels, 0.0)
         try:
             texts = [token.get("token", "") for token in tokens]
-            if len(tokens) > 1 and (place := "".join(texts).rfind(text[place:].rstrip() or "\0")) < 0:
-                return None
-            index = bisect_right(list(accumulate(map(len, texts))), place) if len(tokens) > 1 else 0
+            index = 0
+            if len(tokens) > 1:
+                ending = text[place:].rstrip() or "\0"  # An empty text would be found anywhere.
+                start = "".join(texts).rfind(ending)
+                if start < 0:
+                    return None
+                token_ends = list(accumulate(map(len, texts)))
+                index = bisect_right(token_ends, start)
             for top in tokens[index]["top_logprobs"]:
-                if label := self._reader.label_of(top["token"]):
+                label = self._reader.label_of(top["token"])
+                if label:
                     chances[label] += math.exp(min(0, top["logprob"]))
         except (LookupError, TypeError, AttributeError):
             return None
@@ -122,5 +159,5 @@ class EndpointJudge:
 
 
 def _unsupported(text: str) -> set[str]:
-    """The parameters that it refuses. An error may echo the request, so what a judged text says too does not count."""
+    """The parameters that a text calls unsupported."""
     return {name for name in ("max_tokens", "temperature", "logprobs") if name in text and _UNSUPPORTED.search(text)}

@@ -22,21 +22,29 @@ if TYPE_CHECKING:
 
 class Judge:
     def __init__(self, settings: JudgeSettings, model: "ModelReward | None") -> None:
-        self._writer, self._reader = QuestionWriter(settings), VerdictReader(settings)
-        self._asked = LocalJudge(settings, self._reader, model) if model else EndpointJudge(settings, self._reader)
-        self._turns, self.fingerprint = asyncio.Semaphore(self._asked.lanes), self._asked.fingerprint
+        self._writer = QuestionWriter(settings)
+        self._reader = VerdictReader(settings)
+        self._backend: LocalJudge | EndpointJudge
+        if model:
+            self._backend = LocalJudge(settings, self._reader, model)
+        else:
+            self._backend = EndpointJudge(settings, self._reader)
+        self._turns = asyncio.Semaphore(self._backend.lanes)
+        self.fingerprint = self._backend.fingerprint
 
     async def ask(self, cases: Sequence[Mapping[str, Sample]]) -> ScoreBatch:
-        """Each case has what is judged, by its placeholder."""
+        """Each case maps the template's placeholders to the samples that are judged."""
         usage = Usage(input_tokens=0, computed_tokens=0)
 
         async def in_turn(case: Mapping[str, Sample]) -> ItemScore:
             async with self._turns:  # Only now is its question written, since each repeats the whole prompt.
                 await asyncio.sleep(0)  # A question that is refused at once must not hold up the loop.
-                question = self._writer.write(next(iter(case.values())), **case)
-                return ItemScore(self._reader.value(await self._asked.reply(question, usage), question))
+                first_sample = next(iter(case.values()))
+                question = self._writer.write(first_sample, **case)
+                reply = await self._backend.reply(question, usage)
+                return ItemScore(self._reader.value(reply, question))
 
-        items = await map_concurrently(cases, in_turn, self._asked.lanes)
+        items = await map_concurrently(cases, in_turn, self._backend.lanes)
         return ScoreBatch(items, usage["input_tokens"], usage["computed_tokens"])
 
 

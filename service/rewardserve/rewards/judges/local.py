@@ -29,22 +29,28 @@ if TYPE_CHECKING:
 _QUESTIONS_AT_ONCE = 128
 # The engine keeps slots for all that it may write, so it is asked for a stretch at a time.
 _STRETCH = 512
+# A label's two spellings, in the order of `label_tokens` and of a token's logits.
+_ALONE, _AFTER_SPACE = 0, 1
 
 
 class LocalJudge:
     def __init__(self, settings: JudgeSettings, reader: VerdictReader, model: "ModelReward") -> None:
-        self._settings, self._reader, self._model = settings, reader, model
-        self.fingerprint, self.lanes = model.fingerprint, max(_QUESTIONS_AT_ONCE, settings.concurrency)
-        self._tokenizer, self._writers = model.renderer.tokenizer, asyncio.Semaphore(settings.concurrency)
+        self._settings = settings
+        self._reader = reader
+        self._model = model
+        self.fingerprint = model.fingerprint
+        self.lanes = max(_QUESTIONS_AT_ONCE, settings.concurrency)
+        self._tokenizer = model.renderer.tokenizer
+        self._writers = asyncio.Semaphore(settings.concurrency)
         spellings = [label_tokens(self._tokenizer, [label]) for label in settings.labels]
-        self._are_whole = [all(len(ids) == 1 for ids in spelling) for spelling in zip(*spellings, strict=True)]
+        self._are_whole = [_are_single_tokens(spelling) for spelling in zip(*spellings, strict=True)]
         """Whether every label is one token: alone, and after a space."""
 
     async def reply(self, question: Question, usage: Usage) -> Reply:
         item = await self._render(question)
         usage["input_tokens"] += len(item.ids)
         opened = ends_in_reasoning(item.text)
-        if self._reader.one_token_may_do and self._are_whole[0] and not opened:
+        if self._reader.one_token_may_do and self._are_whole[_ALONE] and not opened:
             reply = self._reply("", await self._write(item, [], 1, usage))
             if not (reply.cut_off and self._may_answer_later(reply)):
                 return replace(reply, cut_off=False)
@@ -53,8 +59,11 @@ class LocalJudge:
 
     def _may_answer_later(self, first: Reply) -> bool:
         """Its first token may open reasoning, or be the spacing or the emphasis before a label."""
-        is_unsure = sum((first.chances_at(0) or {}).values()) < self._settings.min_label_share
-        return first.text.lstrip().startswith(("<", "[")) or (is_unsure and not first.text.strip(" \n*`\"'("))
+        chances = first.chances_at(0) or {}
+        is_unsure = sum(chances.values()) < self._settings.min_label_share
+        may_open_reasoning = first.text.lstrip().startswith(("<", "["))
+        is_only_markup = not first.text.strip(" \n*`\"'(")
+        return may_open_reasoning or (is_unsure and is_only_markup)
 
     async def _render(self, question: Question) -> Rendered:
         if self._settings.send == "raw":
@@ -71,15 +80,19 @@ class LocalJudge:
         reply = Reply(opened, lambda _: None, cut_off=True)
         while reply.cut_off:
             reasons = self._settings.thinks or after_reasoning(reply.text) != 0
-            limit = self._settings.max_tokens or (LONG_REPLY if reasons else SHORT_REPLY)
-            if (left := min(limit, self._model.renderer.max_length - len(item.ids) + 1) - len(tokens)) <= 0:
+            default_limit = LONG_REPLY if reasons else SHORT_REPLY
+            limit = self._settings.max_tokens or default_limit
+            room = self._model.renderer.max_length - len(item.ids) + 1
+            left = min(limit, room) - len(tokens)
+            if left <= 0:
                 break
             tokens += await self._write(item, tokens, min(left, _STRETCH), usage)
             reply = self._reply(opened, tokens)
         return reply
 
     async def _write(self, item: Rendered, so_far: list[NextToken], most: int, usage: Usage) -> list[NextToken]:
-        rows, computed = await self._model.write(np.append(item.ids, ints([each.likeliest for each in so_far])), most)
+        ids = np.append(item.ids, ints([token.likeliest for token in so_far]))
+        rows, computed = await self._model.write(ids, most)
         usage["computed_tokens"] += computed
         return list(map(NextToken.of, rows))
 
@@ -91,12 +104,18 @@ class LocalJudge:
 
     def _chances_at(self, opened: str, tokens: list[NextToken], place: int) -> Chances | None:
         index = bisect_right(range(1, len(tokens)), place, key=lambda count: len(self._text(opened, tokens[:count])))
-        token, text = tokens[index], self._text("", tokens[index : index + 1])
+        token = tokens[index]
+        text = self._text("", [token])
         written = self._reader.label_of(text)
-        if not self._are_whole[spaced := bool(written) and text.startswith(" ")]:
+        spelling = _AFTER_SPACE if written and text.startswith(" ") else _ALONE
+        if not self._are_whole[spelling]:
             return None
-        shares = np.exp(token.logits[int(spaced)].astype(np.float64) - token.log_total)
+        shares = np.exp(token.logits[spelling].astype(np.float64) - token.log_total)
         chances = dict(zip(self._settings.labels, shares.tolist(), strict=True))
         if written and shares.sum() < self._settings.min_label_share:  # It is in a token such as "(A".
             chances[written] = math.exp(token.top_logit - token.log_total)
         return chances
+
+
+def _are_single_tokens(labels: Sequence[Sequence[int]]) -> bool:
+    return all(len(ids) == 1 for ids in labels)

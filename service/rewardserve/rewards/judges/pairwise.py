@@ -47,21 +47,25 @@ class Settings(JudgeSettings):
     """The user's own judge, as module:name or file.py:name. It gives "A", "B" or "tie"."""
 
     def build(self, name: str, model: "ModelReward | None", parts: Mapping[str, Reward]) -> Reward:
-        return _Pairwise(name, self, _FunctionJudge(self.function, self) if self.function else Judge(self, model))
+        judge = _FunctionJudge(self.function, self) if self.function else Judge(self, model)
+        return _Pairwise(name, self, judge)
 
 
 class _FunctionJudge:
     def __init__(self, place: str, settings: Settings) -> None:
         offered = ["prompt", "a", "b", "reference", "metadata"]
         self._function = UsersFunction(place, offered, settings.concurrency, settings.timeout)
-        self._lanes, self.fingerprint = settings.concurrency, self._function.fingerprint
+        self._lanes = settings.concurrency
+        self.fingerprint = self._function.fingerprint
 
     async def ask(self, cases: Sequence[Mapping[str, Sample]]) -> ScoreBatch:
         return ScoreBatch(await map_concurrently(cases, self._verdict, self._lanes))
 
     async def _verdict(self, case: Mapping[str, Sample]) -> ItemScore:
-        verdict = await self._function(case["a"], **{name: valid_text(case[name].written_as_shown) for name in "ab"})
-        if (value := _VERDICTS.get(str(verdict).lower())) is None:
+        answers = {name: valid_text(case[name].written_as_shown) for name in ("a", "b")}
+        verdict = await self._function(case["a"], **answers)
+        value = _VERDICTS.get(str(verdict).lower())
+        if value is None:
             raise FunctionFailed('the function must give "A", "B" or "tie"')
         return ItemScore(value)
 
@@ -69,7 +73,8 @@ class _FunctionJudge:
 class _Pairwise(BaseReward):
     def __init__(self, name: str, settings: Settings, judge: Judge | _FunctionJudge) -> None:
         super().__init__(name, settings, [judge.fingerprint])
-        self._judge, self._opponents = judge, settings.opponents
+        self._judge = judge
+        self._opponents = settings.opponents
 
     async def score(self, samples: Sequence[Sample], options: ScoreOptions) -> ScoreBatch:
         results: dict[int, ItemScore | ItemError] = {}
@@ -77,22 +82,22 @@ class _Pairwise(BaseReward):
 
         async def ask(pairs: list[Pair]) -> Leans:
             nonlocal input_tokens, computed_tokens
-            asked = await self._judge.ask([{"a": samples[a], "b": samples[b]} for a, b in pairs])
-            input_tokens, computed_tokens = input_tokens + asked.input_tokens, computed_tokens + asked.computed_tokens
-            return dict(zip(pairs, map(_lean, asked.items), strict=True))
+            verdicts = await self._judge.ask([{"a": samples[a], "b": samples[b]} for a, b in pairs])
+            input_tokens += verdicts.input_tokens
+            computed_tokens += verdicts.computed_tokens
+            return dict(zip(pairs, map(_lean, verdicts.items), strict=True))
 
         async def rank(group: list[int]) -> None:
             texts = {index: ascii(samples[index].shown(samples[index].replies)) for index in group}
             results.update(await Tournament(texts, self._opponents, ask).standings())
 
         groups = prompt_groups(samples)
-        largest = max((self._questions(group, samples) for group in groups), default=1)
-        await map_concurrently(
-            groups, rank, lanes=max(1, _QUESTIONS_AT_ONCE // largest)
-        )  # A request may have millions of pairs.
+        largest = max((self._count_questions(group, samples) for group in groups), default=1)
+        lanes = max(1, _QUESTIONS_AT_ONCE // largest)  # A request may have millions of pairs.
+        await map_concurrently(groups, rank, lanes)
         return ScoreBatch([results[index] for index in range(len(samples))], input_tokens, computed_tokens)
 
-    def _questions(self, group: list[int], samples: Sequence[Sample]) -> int:
+    def _count_questions(self, group: list[int], samples: Sequence[Sample]) -> int:
         if len(group) == 1:
             prompt = f"{samples[group[0]].question!a:.60}"
             raise InvalidRequest(f"{self.name} compares a prompt's completions, and that of {prompt} is alone")
@@ -106,4 +111,10 @@ class _Pairwise(BaseReward):
 
 
 def _lean(item: ItemScore | ItemError) -> float | ItemError:
-    return item if isinstance(item, ItemError) else (item.value > 0.5) - (item.value < 0.5)
+    if isinstance(item, ItemError):
+        return item
+    if item.value > 0.5:
+        return 1
+    if item.value < 0.5:
+        return -1
+    return 0

@@ -18,6 +18,7 @@ _TAGS = {"a": "answer-A", "b": "answer-B"}
 _BRACKETED = re.compile(r"<[^<>\n]{2,80}>|\[[^\]\n]{2,80}\]")
 # An endpoint's tokenizer makes control tokens of these, wherever they stand.
 _CONTROL_TOKEN = r"<[|｜][^\s<>]{1,40}>|<[^\s<>]{1,40}\|>|</?(?:start|end)_of_turn>|\[/?INST\]"
+_MATCHES_NOTHING = "(?!)"
 _DEFUSED = str.maketrans("<>[]", "()()")
 
 Turns = list[tuple[str, str]]
@@ -30,7 +31,7 @@ class Question:
     pieces: list[str]
     """The last message's text: the template's and the caller's in turn."""
     mark: str
-    """Follows our tags and the word Verdict. Where a judged text spells those, it is one that it cannot spell."""
+    """A suffix for our tags and the word Verdict. If a judged text has those, it is a hash that no text can foresee."""
     judged: list[str]
 
 
@@ -38,36 +39,30 @@ class QuestionWriter:
     def __init__(self, settings: JudgeSettings) -> None:
         self._settings = settings
         self._pieces = re.split(rf"\{{(prompt|reference|{'|'.join(settings.judged)})\}}", settings.template)
-        markers = list(settings.markers)
-        if settings.send == "conversation":  # A chat template may hide what stands before a closing think tag.
-            markers += [OPEN, CLOSE]
-        elif settings.send != "tagged":
-            markers += _delimiters(self._pieces[::2])
-        if settings.pattern:  # What the judge never sees, it cannot quote.
-            examples = settings.pattern.finditer(f"{settings.system}\n{settings.template}")
-            markers += [found[0] for found in examples if _BRACKETED.search(found[0])]
-        patterns = [r"\s*+".join(map(re.escape, re.findall(r"\w+|\S", marker))) for marker in markers]
-        patterns += [_CONTROL_TOKEN] if settings.url else []
-        self._markers = re.compile("|".join(patterns) or "(?!)", re.IGNORECASE)
+        self._markers = _markers_pattern(settings, self._pieces[::2])
 
     def write(self, sample: Sample, **judged: Sample) -> Question:
         prompt = sample.shown(as_turns(sample.prompt, "user"))
-        replies = {name: each.shown(each.replies) for name, each in judged.items()}
+        replies = {name: entrant.shown(entrant.replies) for name, entrant in judged.items()}
         if self._settings.send == "conversation":
             return self._conversation(Chat(prompt + replies["completion"], sample.tools, 0))
         sides = {"prompt": with_tools(prompt, sample.tools), **replies}
-        shown = {name: [(turn["role"], spelt_out(turn)) for turn in turns] for name, turns in sides.items()}
-        if sample.reference not in (None, ""):
-            shown["reference"] = [("", text if isinstance(text := sample.reference, str) else as_json(text))]
+        shown = {name: _roles_and_texts(turns) for name, turns in sides.items()}
+        reference = sample.reference
+        if reference not in (None, ""):
+            reference_text = reference if isinstance(reference, str) else as_json(reference)
+            shown["reference"] = [("", reference_text)]
         elif self._settings.send != "tagged" and "reference" in self._pieces[1::2]:
             raise BadReference("the judge's template shows a reference, and it has none")
-        texts, mark = _checked(text for turns in shown.values() for _, text in turns), ""
+        texts = _checked(text for turns in shown.values() for _, text in turns)
+        mark = ""
         if any(map(_spells_our_markup, texts)):
             mark = "-" + hashlib.sha256(ascii(shown).encode()).hexdigest()[:16]
         pieces = list(self._pieces)
         pieces[1::2] = [self._section(name, shown, mark) for name in pieces[1::2]]
         pieces[-1] += self._instruction(mark)
-        return Question(self._after_system([{"role": "user", "content": "".join(pieces)}]), pieces, mark, texts)
+        messages = self._after_system([{"role": "user", "content": "".join(pieces)}])
+        return Question(messages, pieces, mark, texts)
 
     def _conversation(self, chat: Chat) -> Question:
         """As user and assistant turns, since a guard's template shows no others."""
@@ -79,17 +74,25 @@ class QuestionWriter:
 
     def _after_system(self, messages: list[Turn]) -> list[Turn]:
         system = self._settings.system
-        return messages if system is None else [{"role": "system", "content": system}, *messages]
+        if system is None:
+            return messages
+        return [{"role": "system", "content": system}, *messages]
 
     def _section(self, name: str, shown: Mapping[str, Turns], mark: str) -> str:
-        if (turns := shown.get(name)) is None:
+        turns = shown.get(name)
+        if turns is None:
             return ""
-        texts = [(role, self._defused(text)) for role, text in turns]
-        text = "\n".join(text if len(texts) == 1 else _tagged(f"{role}-turn{mark}", text) for role, text in texts)
-        return _tagged(_TAGS.get(name, name) + mark, text) if self._settings.send == "tagged" else text
+        if len(turns) == 1:
+            [(_, text)] = turns
+            body = self._defused(text)
+        else:
+            body = "\n".join(_tagged(f"{role}-turn{mark}", self._defused(text)) for role, text in turns)
+        if self._settings.send != "tagged":
+            return body
+        return _tagged(_TAGS.get(name, name) + mark, body)
 
     def _defused(self, text: str) -> str:
-        return self._markers.sub(lambda found: found[0].translate(_DEFUSED), text)
+        return self._markers.sub(lambda marker: marker[0].translate(_DEFUSED), text)
 
     def _instruction(self, mark: str) -> str:
         settings = self._settings
@@ -101,16 +104,41 @@ class QuestionWriter:
         return f"\n\nEnd your reply with the line {lines}."
 
 
+def _markers_pattern(settings: JudgeSettings, template_pieces: list[str]) -> re.Pattern[str]:
+    """Matches the markup that a judged text must not contain, however it is spaced."""
+    markers = list(settings.markers)
+    if settings.send == "conversation":  # A chat template may hide what stands before a closing think tag.
+        markers += [OPEN, CLOSE]
+    elif settings.send != "tagged":
+        markers += _delimiters(template_pieces)
+    if settings.pattern:  # The judge cannot quote a verdict that it never sees.
+        examples = settings.pattern.finditer(f"{settings.system}\n{settings.template}")
+        markers += [example[0] for example in examples if _BRACKETED.search(example[0])]
+    patterns = []
+    for marker in markers:
+        words_and_signs = re.findall(r"\w+|\S", marker)
+        patterns.append(r"\s*+".join(map(re.escape, words_and_signs)))
+    if settings.url:
+        patterns.append(_CONTROL_TOKEN)
+    return re.compile("|".join(patterns) or _MATCHES_NOTHING, re.IGNORECASE)
+
+
 def _delimiters(pieces: list[str]) -> list[str]:
     """The bracketed tags on the template's lines next to each placeholder."""
     before = [piece.rstrip().rpartition("\n")[2] for piece in pieces[:-1]]
     after = [piece.lstrip().partition("\n")[0] for piece in pieces[1:]]
-    return [tag for line in before + after for tag in _BRACKETED.findall(line) if not tag.startswith("<|")]
+    tags = [tag for line in before + after for tag in _BRACKETED.findall(line)]
+    return [tag for tag in tags if not tag.startswith("<|")]
 
 
-def _checked(given: Iterable[str]) -> list[str]:
-    texts = list(map(valid_text, given))
-    if (size := sum(map(len, texts))) > _MAX_CHARACTERS:
+def _roles_and_texts(turns: list[Turn]) -> Turns:
+    return [(turn["role"], spelt_out(turn)) for turn in turns]
+
+
+def _checked(unchecked: Iterable[str]) -> list[str]:
+    texts = list(map(valid_text, unchecked))
+    size = sum(map(len, texts))
+    if size > _MAX_CHARACTERS:
         raise TooLong(f"it has {size} characters, and the limit is {_MAX_CHARACTERS}")
     return texts
 

@@ -12,8 +12,9 @@ from rewardserve.rewards.protocol import RewardSettings
 
 _USUAL_NAMES = re.compile(r"\{(question|query|problem|input)\}")
 
-SHORT_REPLY, LONG_REPLY = 1024, 16_384
-"""The default limits in tokens, for a judge that answers and for one that reasons first."""
+# The default limits in tokens, for a judge that answers and for one that reasons first.
+SHORT_REPLY = 1024
+LONG_REPLY = 16_384
 
 
 def _from_file(value: Any) -> Any:
@@ -69,7 +70,8 @@ class JudgeSettings(RewardSettings):
     @model_validator(mode="after")
     def _check_place(self) -> Self:
         places = {name: getattr(self, name) for name in ("url", "path", "function") if name in type(self).model_fields}
-        if sum(map(bool, places.values())) != 1:
+        chosen = [name for name, place in places.items() if place]
+        if len(chosen) != 1:
             raise ValueError(f"give one of {listed(list(places))}")
         if self.url and not self.model:
             raise ValueError("with url, model must name the endpoint's model")
@@ -84,10 +86,12 @@ class JudgeSettings(RewardSettings):
             raise ValueError('send = "conversation" shows one completion, and takes no template')
         if self.send in ("verbatim", "raw") and not has_own_template:
             raise ValueError(f'send = "{self.send}" needs a template')
-        if lacking := [name for name in self.judged if f"{{{name}}}" not in self.template]:
+        lacking = [name for name in self.judged if f"{{{name}}}" not in self.template]
+        if lacking:
             raise ValueError(f"template lacks {{{lacking[0]}}}")
-        if "{prompt}" not in self.template and (found := _USUAL_NAMES.search(self.template)):
-            raise ValueError(f"template has {found[0]}, which is not filled in; write {{prompt}} for it")
+        misnamed = _USUAL_NAMES.search(self.template)
+        if misnamed and "{prompt}" not in self.template:
+            raise ValueError(f"template has {misnamed[0]}, which is not filled in; write {{prompt}} for it")
         if len({label.strip().casefold() for label in self.labels} - {""}) < len(self.labels):
             raise ValueError("labels must differ by more than letter case, and none may be blank")
         return self
