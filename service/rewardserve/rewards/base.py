@@ -11,7 +11,9 @@ class BaseReward(Reward):
     """A reward with no weights of its own. Its fingerprint is that of its settings and of what it is built on."""
 
     def __init__(self, name: str, settings: RewardSettings, built_on: Iterable[str] = ()) -> None:
-        self.name, self.kind, self.settings = name, settings.type, settings
+        self.name = name
+        self.kind = settings.type
+        self.settings = settings
         self.fingerprint = fingerprint(settings, *built_on)
 
     def describe(self) -> dict[str, Any]:

@@ -1,6 +1,6 @@
-"""Whose fault a bad item is. Only the completion's own may get the failure score.
+"""Finds what caused an item's error. Only an error that the completion caused may get the failure score.
 
-A fault of the data or the set-up would give it to every rollout, and a run would go on with nothing to learn from.
+A fault in the data or the set-up would give that score to every rollout, and a run would have nothing to learn from.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
@@ -29,23 +29,27 @@ async def other_faults(
     for number, group in enumerate(contexts):
         tried = trials.items[number * len(_HARMLESS) : (number + 1) * len(_HARMLESS)]
         failed = [trial for trial in tried if isinstance(trial, ItemError)]
+        if len(failed) < len(tried):
+            continue
         for index in group:
-            if len(failed) == len(tried) and all(_explains(trial, errors[index]) for trial in failed):
-                faults[index] = errors[index] if type(errors[index]) is type(failed[0]) else failed[0]
+            error = errors[index]
+            if all(_explains(trial, error) for trial in failed):
+                faults[index] = error if type(error) is type(failed[0]) else failed[0]
     return faults
 
 
 def _contexts(samples: Sequence[Sample], indices: list[int]) -> list[list[int]]:
-    """The indices that differ only in their completions."""
-    names: dict[tuple[int, ...], str] = {}  # The completions of one item share these objects.
+    """Groups the indices of samples that differ only in their completions."""
+    # The completions of one item share the same objects, so its key is made only once.
+    key_by_ids: dict[tuple[int, ...], str] = {}
     groups: dict[str, list[int]] = {}
     for index in indices:
         sample = samples[index]
-        beside = sample.reference, sample.metadata, sample.chat_template_kwargs
-        key = tuple(map(id, (sample.prompt, sample.tools, *beside)))
-        if key not in names:
-            names[key] = prompt_key(sample) + repr(beside)
-        groups.setdefault(names[key], []).append(index)
+        extras = sample.reference, sample.metadata, sample.chat_template_kwargs
+        ids = tuple(map(id, (sample.prompt, sample.tools, *extras)))
+        if ids not in key_by_ids:
+            key_by_ids[ids] = prompt_key(sample) + repr(extras)
+        groups.setdefault(key_by_ids[ids], []).append(index)
     return list(groups.values())
 
 
@@ -54,5 +58,5 @@ def _with_completion(sample: Sample, text: str) -> Sample:
 
 
 def _explains(trial: ItemError, error: ItemError) -> bool:
-    """A user's function may reject the harmless completion for its own sake, as one that wants JSON would."""
+    """A user's function may reject the harmless text for another reason, say for not being JSON."""
     return not isinstance(trial, FunctionFailed) or str(trial) == str(error)

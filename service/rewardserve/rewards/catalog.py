@@ -24,7 +24,7 @@ ScoreShared = Callable[[int, Sequence[Sample], ScoreOptions], Awaitable[ScoreBat
 
 @dataclass
 class _SharedReward:
-    """One that the coordinator runs."""
+    """A stand-in for a reward that the coordinator runs."""
 
     name: str
     kind: str
@@ -45,8 +45,11 @@ class Catalog:
 
     def __init__(self, score_shared: ScoreShared, engines: Engines | None, version: c_int64) -> None:
         """`version` is the number of the last swap."""
-        self._score_shared, self._engines, self._version = score_shared, engines, version
-        self._rewards, self._lineup = dict[str, Reward](), Lineup({}, {}, {})
+        self._score_shared = score_shared
+        self._engines = engines
+        self._version = version
+        self._rewards: dict[str, Reward] = {}
+        self._lineup = Lineup({}, {}, {})
         self._prepared: dict[int, tuple[dict[str, Reward], Lineup]] = {}
         self._held: dict[int, Reward] = {}
         self._rendering = ThreadPoolExecutor(4, "render")
@@ -59,12 +62,13 @@ class Catalog:
 
     def find(self, name: str | None) -> Reward:
         rewards = self.rewards
-        if name is None and self.default is None:
+        wanted = self.default if name is None else name
+        if wanted is None:
             raise InvalidRequest(f"model: say which reward to use, one of {', '.join(rewards)}")
-        if reward := rewards.get((self.default or "") if name is None else name):
-            return reward
+        if wanted in rewards:
+            return rewards[wanted]
         # vLLM's clients name a model by its path.
-        same_path = [each for each in rewards.values() if getattr(each.settings, "path", None) == name]
+        same_path = [reward for reward in rewards.values() if getattr(reward.settings, "path", None) == name]
         if len(same_path) != 1:
             raise UnknownModel(f"there is no model {name!a:.200}; this server has {', '.join(rewards)}")
         return same_path[0]
@@ -77,13 +81,15 @@ class Catalog:
         self._held.pop(request, None)
 
     async def backbones(self) -> dict[str, EngineStatus]:
-        """Each under the name of its first reward."""
+        """Each backbone's status, under the name of its first reward."""
         version = self._version.value
         self._follow_version()
         first_names: dict[int, str] = {}
         for name, model in self._lineup.models.items():
             first_names.setdefault(model.engine, name)
-        status = await self._engines.status() if self._engines and first_names else {}
+        status: Mapping[int, EngineStatus] = {}
+        if self._engines and first_names:
+            status = await self._engines.status()
         if version != self._version.value:  # An engine that a swap has just freed must not pass for dead.
             return await self.backbones()
         return {name: status.get(engine, EngineStatus(alive=False)) for engine, name in first_names.items()}
@@ -93,9 +99,11 @@ class Catalog:
         old = self.rewards
         lineup = self._lineup | changes
         new = await asyncio.get_running_loop().run_in_executor(self._rendering, self._build, lineup, changes, old)
-        self._prepared = {version: ({name: new.get(name) or old[name] for name in lineup.settings}, lineup)}
+        rewards = {name: new.get(name) or old[name] for name in lineup.settings}
+        self._prepared = {version: (rewards, lineup)}
         only_one = len(lineup.settings) == 1
-        self.default = next((name for name, each in lineup.settings.items() if each.default or only_one), None)
+        defaults = (name for name, settings in lineup.settings.items() if settings.default or only_one)
+        self.default = next(defaults, None)
         return list(new)
 
     async def finish_swap(self) -> None:
@@ -118,7 +126,9 @@ class Catalog:
             elif name in changes.settings or not new.keys().isdisjoint(settings.part_names()):
                 parts = {part: new.get(part) or old[part] for part in settings.part_names()}
                 with about_reward(name):
-                    model = self._model(name, settings, changes.models[name]) if name in changes.models else None
+                    model = None
+                    if name in changes.models:
+                        model = self._model(name, settings, changes.models[name])
                     new[name] = settings.build(name, model, parts)
         return new
 

@@ -38,17 +38,23 @@ class Coordinator:
         self, config: Config, settings: Mapping[str, RewardSettings], engines: Engines | None, version: c_int64
     ) -> None:
         """A server with no model has no `engines`."""
-        self._config, self._engines, self._version = config, engines, version
+        self._config = config
+        self._engines = engines
+        self._version = version
         self._lineup = Lineup(dict(settings), {}, {})
         self._running: dict[int, Reward] = {}
         """The rewards that have no model and no parts. Their limits, such as `workers`, are the server's."""
         self._numbers = count()
         self._followers: dict[int, Follower] = {}
-        self._swapping, self._switching = asyncio.Lock(), asyncio.Lock()
+        self._swapping = asyncio.Lock()
+        """Held for a whole reload."""
+        self._switching = asyncio.Lock()
+        """Held while the followers move to a new version."""
         self.equal_answers = AnswerReader().equal_answers
 
     async def load(self) -> None:
-        self._lineup = lineup = await self._start(self._lineup.settings)
+        lineup = await self._start(self._lineup.settings)
+        self._lineup = lineup
         for name, shared in lineup.shared.items():
             fields = {"kind": lineup.settings[name].type, "fingerprint": shared.fingerprint}
             log.info("serving %s", name, extra={"fields": fields})
@@ -65,7 +71,7 @@ class Coordinator:
         return all(engine in status and status[engine].alive for engine in _engines_of(self._lineup.models.values()))
 
     async def add(self, pid: int, follower: Follower) -> None:
-        """Several can prepare at once. One that a swap overtakes prepares again."""
+        """Several followers can prepare at once. If a swap happens meanwhile, the follower prepares again."""
         while pid not in self._followers:
             version = self._version.value
             await follower.prepare(version, self._lineup)
@@ -86,19 +92,22 @@ class Coordinator:
             old = self._lineup
             changes = await self._start(self._read_again(name))
             try:
-                moves = {each: await self._check(each, changes) for each in changes.models}
+                moves = {model_name: await self._check(model_name, changes) for model_name in changes.models}
                 renewed = await self._switch_to(changes)
             except Exception:
                 await self._stop(changes)
                 raise
             await asyncio.gather(*(follower.finish_swap() for follower in self._followers.values()))
             await self._stop(old.only(changes.settings))
-            return {each: moves.get(each) for each in renewed}
+            return {reward_name: moves.get(reward_name) for reward_name in renewed}
 
     def _read_again(self, name: str) -> dict[str, RewardSettings]:
-        models, fresh, waiting = self._lineup.models, dict[str, RewardSettings](), [name]
+        models = self._lineup.models
+        fresh: dict[str, RewardSettings] = {}
+        waiting = [name]
         while waiting:
-            if (name := waiting.pop()) in fresh:
+            name = waiting.pop()
+            if name in fresh:
                 continue
             fresh[name] = read_again(self._config, self._lineup.settings | fresh, name)
             waiting += fresh[name].part_names()
@@ -107,13 +116,19 @@ class Coordinator:
         return {name: fresh[name] for name in self._lineup.settings if name in fresh}
 
     async def _start(self, settings: dict[str, RewardSettings]) -> Lineup:
-        sources = {name: source for name, each in settings.items() if (source := each.source())}
+        sources = {}
+        for name, reward_settings in settings.items():
+            source = reward_settings.source()
+            if source:
+                sources[name] = source
         rules = {}
-        for name, each in settings.items():
-            if name not in sources and not each.part_names():
+        for name, reward_settings in settings.items():
+            if name not in sources and not reward_settings.part_names():
                 with about_reward(name):
-                    rules[name] = await asyncio.to_thread(each.build, name, None, {})
-        models = await self._engines.load(sources) if self._engines and sources else {}
+                    rules[name] = await asyncio.to_thread(reward_settings.build, name, None, {})
+        models: dict[str, LoadedModel] = {}
+        if self._engines and sources:
+            models = await self._engines.load(sources)
         shared = {name: Shared(next(self._numbers), rule.fingerprint) for name, rule in rules.items()}
         self._running |= {shared[name].number: rule for name, rule in rules.items()}
         return Lineup(settings, models, shared)
@@ -130,7 +145,8 @@ class Coordinator:
         old, old_settings = self._lineup.models[name], self._lineup.settings[name]
         if model.spec.kind != old.spec.kind:
             raise SetupError(f"{name} is a {old.spec.kind}, and its path now holds a {model.spec.kind}")
-        if not (scores := await self._engines.probe(model, settings.aggregate)):
+        scores = await self._engines.probe(model, settings.aggregate)
+        if not scores:
             raise SetupError(f"{name} gives no finite score for ordinary text")
         if model.spec.choices:  # A judge's own scores come from other questions.
             return None

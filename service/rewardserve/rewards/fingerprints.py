@@ -20,7 +20,9 @@ def fingerprint(settings: RewardSettings, *built_on: str) -> str:
 
 @cache
 def _own_code() -> str:
-    package, digest = Path(__file__).parents[1], hashlib.sha256()
-    for file in sorted(file for folder in _SCORING_CODE for file in (package / folder).rglob("*.py")):
+    package = Path(__file__).parents[1]
+    files = [file for folder in _SCORING_CODE for file in (package / folder).rglob("*.py")]
+    digest = hashlib.sha256()
+    for file in sorted(files):
         digest.update(file.read_bytes())
     return digest.hexdigest()

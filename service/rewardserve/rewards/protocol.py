@@ -31,7 +31,9 @@ class ItemScore:
 def outcome_of(item: ItemScore | ItemError) -> str:
     if isinstance(item, ItemError):
         return item.type
-    return item.flag or ("truncated" if item.truncated else "scored")
+    if item.flag:
+        return item.flag
+    return "truncated" if item.truncated else "scored"
 
 
 class PartScores(NamedTuple):

@@ -8,8 +8,10 @@ from rewardserve.errors import SetupError
 from rewardserve.rewards.protocol import RewardSettings
 from rewardserve.wire import Moments, ScaleMove
 
-_MOST_SHIFT, _MOST_STRETCH = 3, 4
-"""In standard deviations, and as a factor. Further training moves scores by less."""
+# Further training moves scores by less than these.
+_MOST_SHIFT = 3  # In standard deviations.
+_MOST_STRETCH = 4  # As a factor.
+_MOST_NEWLY_OFF_SCALE = 0.5  # As a share of the scores.
 
 
 class Probed(NamedTuple):
@@ -66,11 +68,12 @@ def _moments(scores: list[float]) -> Moments:
 
 
 def _is_stale(old: Probed, new: Probed) -> bool:
-    if new.off_scale > old.off_scale + 0.5:
+    if new.off_scale > old.off_scale + _MOST_NEWLY_OFF_SCALE:
         return True
     if (new.settings.mean, new.settings.std) == (0, 1):
         return False
     before, after = _moments(old.scaled), _moments(new.scaled)
     unit = max(before["std"], 1)
     shifted = abs(after["mean"] - before["mean"]) > _MOST_SHIFT * unit
-    return shifted or not before["std"] / _MOST_STRETCH <= after["std"] <= _MOST_STRETCH * unit
+    stretched = not before["std"] / _MOST_STRETCH <= after["std"] <= _MOST_STRETCH * unit
+    return shifted or stretched

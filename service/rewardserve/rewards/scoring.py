@@ -26,19 +26,21 @@ class ScoringResult:
 
 
 def with_defaults(reward: Reward, asked: ScoreOptions) -> ScoreOptions:
-    options = {name: getattr(reward.settings, name) for name in _OPTIONS}
-    options |= {name: value for name in _OPTIONS if (value := getattr(asked, name)) is not None}
+    options = {}
+    for name in _OPTIONS:
+        requested = getattr(asked, name)
+        options[name] = getattr(reward.settings, name) if requested is None else requested
     if asked.on_error is None and has_failure_score(reward):
         options["on_error"] = "null"
     return ScoreOptions(**options)
 
 
 def as_read(samples: Sequence[Sample], options: ScoreOptions) -> Sequence[Sample]:
-    """With the options that say how their reasoning is read."""
+    """The samples, marked with the options that say how their reasoning is read."""
     drop = options.reasoning == "drop"
     if not (drop or options.think_opened):
         return samples
-    return [replace(each, drop_reasoning=drop, think_opened=_is_opened(each, options)) for each in samples]
+    return [replace(sample, drop_reasoning=drop, think_opened=_is_opened(sample, options)) for sample in samples]
 
 
 def _is_opened(sample: Sample, options: ScoreOptions) -> bool | None:
@@ -51,56 +53,75 @@ def _is_opened(sample: Sample, options: ScoreOptions) -> bool | None:
 async def score(reward: Reward, samples: Sequence[Sample], asked: ScoreOptions) -> ScoringResult:
     options = with_defaults(reward, asked)
 
-    async def run(some: Sequence[Sample]) -> ScoreBatch:
-        read = as_read(some, options)
+    async def run(batch: Sequence[Sample]) -> ScoreBatch:
+        read = as_read(batch, options)
         return finished(reward, await reward.score(read, options), read, options)
 
-    results, may_stand_in = await run(samples), asked.on_error is None and has_failure_score(reward)
-    faults = await other_faults(samples, results, run) if may_stand_in else {}
+    results = await run(samples)
+    may_stand_in = asked.on_error is None and has_failure_score(reward)
+    faults: dict[int, ItemError] = {}
+    if may_stand_in:
+        faults = await other_faults(samples, results, run)
     scores: list[float | None] = []
     for index, result in enumerate(results.items):
         if not isinstance(result, ItemError):
             scores.append(result.value)
-        elif may_stand_in and index not in faults and (stand_in := _failure_score(reward, samples[index])) is not None:
-            scores.append(stand_in)
-        elif (asked.on_error or reward.settings.on_error) == "null":
-            scores.append(None)
-        else:
-            raise (_explained(faults[index]) if index in faults else result).at(index)
+            continue
+        stand_in = None
+        if may_stand_in and index not in faults:
+            stand_in = _failure_score(reward, samples[index])
+        if stand_in is None and (asked.on_error or reward.settings.on_error) != "null":
+            error = _explained(faults[index]) if index in faults else result
+            raise error.at(index)
+        scores.append(stand_in)
+    return ScoringResult(reward, options, results, scores, _advantages(samples, scores, options))
+
+
+def _advantages(
+    samples: Sequence[Sample], scores: list[float | None], options: ScoreOptions
+) -> list[float | None] | None:
     if options.normalize in (None, "none"):
-        return ScoringResult(reward, options, results, scores, None)
+        return None
+    groups = prompt_groups(samples) if options.normalize == "group" else [list(range(len(samples)))]
     relative = list(scores)
-    for group in prompt_groups(samples) if options.normalize == "group" else [list(range(len(samples)))]:
-        for index, advantage in zip(group, advantages([scores[index] for index in group]), strict=True):
+    for group in groups:
+        group_scores = [scores[index] for index in group]
+        for index, advantage in zip(group, advantages(group_scores), strict=True):
             relative[index] = advantage
-    return ScoringResult(reward, options, results, scores, relative)
+    return relative
 
 
 def finished(reward: Reward, results: ScoreBatch, samples: Sequence[Sample], options: ScoreOptions) -> ScoreBatch:
     """A reward's own results, on its configured scale."""
-    items = [
-        EmptyCompletion("the completion is empty")
-        if options.on_empty == "error" and sample.empty
-        else _scaled(item, reward.settings)
-        for item, sample in zip(results.items, samples, strict=True)
-    ]
+    items: list[ItemScore | ItemError] = []
+    for item, sample in zip(results.items, samples, strict=True):
+        if options.on_empty == "error" and sample.empty:
+            items.append(EmptyCompletion("the completion is empty"))
+        else:
+            items.append(_scaled(item, reward.settings))
     return replace(results, items=items)
 
 
 def _scaled(item: ItemScore | ItemError, settings: RewardSettings) -> ItemScore | ItemError:
     if isinstance(item, ItemError):
         return item
-    if not math.isfinite(value := (item.value - settings.mean) / settings.std):
+    value = (item.value - settings.mean) / settings.std
+    if not math.isfinite(value):
         return NonFiniteScore("its score is a NaN or an infinity")
-    if settings.clip and not settings.clip[0] <= value <= settings.clip[1]:
-        return replace(item, value=min(max(value, settings.clip[0]), settings.clip[1]), clipped=True)
-    return item if value == item.value else replace(item, value=value)
+    if settings.clip:
+        lowest, highest = settings.clip
+        if not lowest <= value <= highest:
+            return replace(item, value=min(max(value, lowest), highest), clipped=True)
+    if value == item.value:
+        return item
+    return replace(item, value=value)
 
 
 def has_failure_score(reward: Reward) -> bool:
-    """For some of its items, at least."""
-    routed = cast(Router, reward).parts.values() if reward.kind == "route" else ()
-    return reward.settings.failure_score is not None or any(map(has_failure_score, routed))
+    """Whether it has one for at least some items."""
+    if reward.settings.failure_score is not None:
+        return True
+    return reward.kind == "route" and any(map(has_failure_score, cast(Router, reward).parts.values()))
 
 
 def _failure_score(reward: Reward, sample: Sample) -> float | None:
@@ -108,9 +129,13 @@ def _failure_score(reward: Reward, sample: Sample) -> float | None:
     if reward.settings.failure_score is not None or reward.kind != "route":
         return reward.settings.failure_score
     part = cast(Router, reward).part_for(sample)
-    if part is None or (theirs := _failure_score(part, sample)) is None:
+    if part is None:
         return None
-    return scaled.value if isinstance(scaled := _scaled(ItemScore(theirs), reward.settings), ItemScore) else None
+    part_score = _failure_score(part, sample)
+    if part_score is None:
+        return None
+    scaled = _scaled(ItemScore(part_score), reward.settings)
+    return scaled.value if isinstance(scaled, ItemScore) else None
 
 
 def _explained(error: ItemError) -> ItemError:

@@ -18,7 +18,7 @@ from rewardserve.rewards.scoring import ScoringResult, as_read
 from rewardserve.wire import Vote, Weighing
 
 _MOST_RIVALS = 128
-"""A spelling is compared with so many of the commonest answers, so that the work grows as the completions do."""
+"""A spelling is compared with at most this many of the commonest answers, which keeps the work linear."""
 
 
 class Answer(NamedTuple):
@@ -35,7 +35,7 @@ class AnswerReader:
         self._starting = threading.Lock()
 
     async def equal_answers(self, question: str, replies: list[str]) -> list[Answer]:
-        """A reply with no answer, or with one that takes too long to evaluate, is in none."""
+        """Groups the replies by answer. One with no answer, or with one that takes too long, is left out."""
         workers = await asyncio.to_thread(self._started)
 
         async def read(reply: str) -> str | None:
@@ -45,12 +45,16 @@ class AnswerReader:
             return None
 
         spellings = defaultdict(list)
-        for index, spelling in enumerate(await map_concurrently(replies, read, self._settings.workers)):
+        final_answers = await map_concurrently(replies, read, self._settings.workers)
+        for index, spelling in enumerate(final_answers):
             if isinstance(spelling, str):
                 spellings[spelling].append(index)
         answers: list[Answer] = []
-        for spelling, indices in sorted(spellings.items(), key=lambda entry: (-len(entry[1]), len(entry[0]), entry[0])):
-            rivals, place = [answer.text for answer in answers[:_MOST_RIVALS]], None
+        commonest_first = sorted(spellings, key=lambda text: (-len(spellings[text]), len(text), text))
+        for spelling in commonest_first:
+            indices = spellings[spelling]
+            rivals = [answer.text for answer in answers[:_MOST_RIVALS]]
+            place = None
             with suppress(CutOff):
                 place = await workers.call("find", spelling, rivals, question[-QUESTIONS_END:])
             if place is None:
@@ -74,8 +78,9 @@ def _prepare() -> Callable[..., Any]:
 
 
 def weighing_for(kind: str, scores: Sequence[float]) -> Weighing:
-    """Adding up scores that can be negative would count each further voice against an answer."""
-    return "softmax" if kind in ("bt", "value") or min(scores, default=0) < 0 else "sum"
+    """Scores that can be negative are not summed, since each further vote would count against its answer."""
+    may_be_negative = kind in ("bt", "value") or min(scores, default=0) < 0
+    return "softmax" if may_be_negative else "sum"
 
 
 def weights_of(scores: Mapping[int, float], weighing: Weighing) -> Mapping[int, float]:
@@ -90,7 +95,7 @@ def weights_of(scores: Mapping[int, float], weighing: Weighing) -> Mapping[int, 
 
 
 def standing(indices: Sequence[int], weights: Mapping[int, float], scores: Mapping[int, float]) -> tuple[float, ...]:
-    """An answer's weight, and what breaks ties: its number of voices, and then its best score."""
+    """An answer's weight, and what breaks ties: its number of votes, and then its best score."""
     return math.fsum(weights[index] for index in indices), len(indices), max(scores[index] for index in indices)
 
 
@@ -100,21 +105,23 @@ async def hold_vote(
     asked: Weighing | bool,
     equal_answers: Callable[[str, list[str]], Awaitable[list[Answer]]],
 ) -> tuple[Weighing, list[Vote]]:
-    """The winner comes first. A bad item has no voice, whatever its failure score."""
+    """The winner comes first. A bad item has no vote, whatever its failure score."""
     scores = {index: item.value for index, item in enumerate(scored.results.items) if isinstance(item, ItemScore)}
-    weighing = weighing_for(scored.reward.kind, list(scores.values())) if isinstance(asked, bool) else asked
+    all_scores = list(scores.values())
+    weighing = weighing_for(scored.reward.kind, all_scores) if isinstance(asked, bool) else asked
+    if not scores:
+        return weighing, []
     read = as_read(samples, scored.options)
     replies = [sample.parts.answer if index in scores else "" for index, sample in enumerate(read)]
-    answers = await equal_answers(samples[0].question, replies) if scores else []
-    weights = weights_of({index: scores[index] for answer in answers for index in answer.indices}, weighing)
+    answers = await equal_answers(samples[0].question, replies)
+    voters = {index: scores[index] for answer in answers for index in answer.indices}
+    weights = weights_of(voters, weighing)
     total = math.fsum(weights.values()) or 1
     answers.sort(key=lambda answer: min(answer.indices))
     answers.sort(key=lambda answer: standing(answer.indices, weights, scores), reverse=True)
-    return weighing, [
-        Vote(
-            answer=answer.text,
-            share=standing(answer.indices, weights, scores)[0] / total,
-            indices=sorted(answer.indices, key=lambda index: (-scores[index], index)),
-        )
-        for answer in answers
-    ]
+    votes = []
+    for answer in answers:
+        weight, *_ = standing(answer.indices, weights, scores)
+        best_first = sorted(answer.indices, key=lambda index: (-scores[index], index))
+        votes.append(Vote(answer=answer.text, share=weight / total, indices=best_first))
+    return weighing, votes

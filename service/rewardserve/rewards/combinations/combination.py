@@ -24,7 +24,8 @@ class Combination(BaseReward):
     ) -> None:
         """`combine` gets the parts' scores in their order."""
         super().__init__(name, settings, (part.fingerprint for part in parts.values()))
-        self.parts, self._combine = parts, combine
+        self.parts = parts
+        self._combine = combine
 
     def describe(self) -> dict[str, Any]:
         return {"parts": list(self.parts)}
@@ -41,19 +42,22 @@ class Combination(BaseReward):
         return ScoreBatch([self.combined({name: results[name][row] for name in self.parts}) for row in rows])
 
     def combined(self, items: Mapping[str, ItemScore | ItemError]) -> ItemScore | ItemError:
-        """One row's. Its detail speaks of everything under it, at any depth."""
+        """One row's score, from its parts'. The detail covers every reward under this one, at any depth."""
         detail: dict[str, Any] = {"parts": {}}
         scores = []
         for name, item in items.items():
             if isinstance(item, ItemError):
                 return type(item)(f"{name}: {item}")
             scores.append(item)
-            for key, own in (("parts", item.value), ("flags", item.flag), ("extras", item.detail.get("extra"))):
+            entries = {"parts": item.value, "flags": item.flag, "extras": item.detail.get("extra")}
+            for key, entry in entries.items():
                 if key in item.detail:
                     detail.setdefault(key, {}).update(item.detail[key])
-                if own is not None:
-                    detail.setdefault(key, {})[name] = own
-        return ItemScore(self._combine([each.value for each in scores]), any(each.truncated for each in scores), detail)
+                if entry is not None:
+                    detail.setdefault(key, {})[name] = entry
+        value = self._combine([score.value for score in scores])
+        truncated = any(score.truncated for score in scores)
+        return ItemScore(value, truncated, detail)
 
 
 @dataclass(eq=False)
@@ -77,30 +81,33 @@ class _Plan:
 
     async def run(self) -> ScoreBatch:
         leaves = [run for run in self._runs.values() if not isinstance(run.reward, Combination)]
-        ran = await together(map(self._score, leaves))
-        self._done = dict(zip(leaves, ran, strict=True))
-        own = self._gathered(self._top)
+        batches = await together(map(self._score, leaves))
+        self._done = dict(zip(leaves, batches, strict=True))
+        combined = self._gathered(self._top)
         return replace(
-            own,
-            input_tokens=sum(each.input_tokens for each in ran),
-            computed_tokens=sum(each.computed_tokens for each in ran),
+            combined,
+            input_tokens=sum(batch.input_tokens for batch in batches),
+            computed_tokens=sum(batch.computed_tokens for batch in batches),
             parts=[PartScores(run.reward.name, sorted(run.rows), scores) for run, scores in self._done.items()],
         )
 
     def _add(self, reward: Reward, options: ScoreOptions, rows: list[int]) -> _Run:
-        run = self._runs.setdefault((reward.name, *vars(options).values()), _Run(reward, options))
-        new = [row for row in rows if row not in run.rows]
-        run.rows.update(new)
-        if new and isinstance(reward, Combination):
-            for name, theirs in reward.share_out(self._samples, new).items():
-                run.parts[name] = self._add(reward.parts[name], with_defaults(reward.parts[name], options), theirs)
+        key = (reward.name, *vars(options).values())
+        run = self._runs.setdefault(key, _Run(reward, options))
+        new_rows = [row for row in rows if row not in run.rows]
+        run.rows.update(new_rows)
+        if new_rows and isinstance(reward, Combination):
+            for name, part_rows in reward.share_out(self._samples, new_rows).items():
+                part = reward.parts[name]
+                run.parts[name] = self._add(part, with_defaults(part, options), part_rows)
         return run
 
     def _read(self, run: _Run) -> Sequence[Sample]:
         return as_read([self._samples[row] for row in sorted(run.rows)], run.options)
 
     async def _score(self, leaf: _Run) -> ScoreBatch:
-        samples, options = self._read(leaf), leaf.options
+        samples = self._read(leaf)
+        options = leaf.options
         if len(samples) < len(self._samples):  # An error that it raised would name the wrong item.
             options = options.model_copy(update={"on_error": "null"})
         return finished(leaf.reward, await leaf.reward.score(samples, options), samples, options)

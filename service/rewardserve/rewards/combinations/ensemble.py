@@ -28,7 +28,12 @@ class Settings(RewardSettings):
         return self.members
 
     def build(self, name: str, model: object, parts: Mapping[str, Reward]) -> Reward:
-        return Combination(name, self, parts, min if self.combine == "min" else self._cautious_mean)
+        if self.combine == "min":
+            return Combination(name, self, parts, min)
+        return Combination(name, self, parts, self._cautious_mean)
 
     def _cautious_mean(self, scores: list[float]) -> float:
-        return statistics.fmean(scores) - (self.spread_penalty and self.spread_penalty * statistics.pstdev(scores))
+        mean = statistics.fmean(scores)
+        if not self.spread_penalty:
+            return mean
+        return mean - self.spread_penalty * statistics.pstdev(scores)

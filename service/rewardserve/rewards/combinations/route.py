@@ -43,19 +43,23 @@ class Settings(RewardSettings):
 class _Route(Combination):
     def __init__(self, name: str, settings: Settings, parts: Mapping[str, Reward]) -> None:
         super().__init__(name, settings, parts, itemgetter(0))
-        self._by, self._routes, self._otherwise = settings.by, settings.routes, settings.otherwise
-        self._loosely = {_loose(route): route for route in settings.routes}
+        self._by = settings.by
+        self._routes = settings.routes
+        self._otherwise = settings.otherwise
+        self._loose_routes = {_loose(route): route for route in settings.routes}
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"by": self._by}
 
     def part_for(self, sample: Sample) -> Reward | None:
-        return self.parts.get(self._way(sample)[1] or "")
+        _, part = self._route_and_part(sample)
+        return self.parts.get(part or "")
 
     def share_out(self, samples: Sequence[Sample], rows: list[int]) -> Mapping[str, list[int]]:
         shares = defaultdict(list)
         for row in rows:
-            if part := self._way(samples[row])[1]:
+            _, part = self._route_and_part(samples[row])
+            if part:
                 shares[part].append(row)
         return shares
 
@@ -63,7 +67,7 @@ class _Route(Combination):
         items: list[ItemScore | ItemError] = []
         routes = []
         for row in rows:
-            route, part = self._way(samples[row])
+            route, part = self._route_and_part(samples[row])
             item = self.combined({part: results[part][row]}) if part else self._unknown(samples[row])
             if isinstance(item, ItemScore):
                 item.detail["route"] = route
@@ -71,20 +75,31 @@ class _Route(Combination):
             routes.append(route)
         return ScoreBatch(items, routes=routes)
 
-    def _way(self, sample: Sample) -> tuple[str | None, str | None]:
-        """Its route and its part. A route is a metric's label, so it is always one that the config names."""
+    def _route_and_part(self, sample: Sample) -> tuple[str | None, str | None]:
+        """A route is a metric's label, so it is always one that the config names."""
         value = self._value(sample)
-        if value is not None and (route := value if value in self._routes else self._loosely.get(_loose(value))):
-            return route, self._routes[route]
-        return (_OTHERWISE, self._otherwise) if self._otherwise else (None, None)
+        if value is not None:
+            if value in self._routes:
+                return value, self._routes[value]
+            route = self._loose_routes.get(_loose(value))
+            if route:
+                return route, self._routes[route]
+        if self._otherwise:
+            return _OTHERWISE, self._otherwise
+        return None, None
 
     def _value(self, sample: Sample) -> str | None:
         metadata = decoded(sample.metadata)  # A CSV file, and many a data set, keep it as JSON in a string.
-        value = metadata.get(self._by) if isinstance(metadata, dict) else None
-        return value if value is None or isinstance(value, str) else json.dumps(value)  # TOML's keys are text.
+        if not isinstance(metadata, dict):
+            return None
+        value = metadata.get(self._by)
+        if value is None or isinstance(value, str):
+            return value
+        return json.dumps(value)  # TOML's keys are text.
 
     def _unknown(self, sample: Sample) -> UnknownRoute:
-        if (value := self._value(sample)) is None:
+        value = self._value(sample)
+        if value is None:
             return UnknownRoute(f"{self.name} routes by {self._by!r}, and the item's metadata has no such key")
         known = f"{', '.join(map(repr, self._routes)):.500}"
         return UnknownRoute(f"its {self._by} is {value!a:.100}, and {self.name} has routes for {known}")
@@ -93,4 +108,5 @@ class _Route(Combination):
 def _loose(value: str) -> str:
     """A spreadsheet turns true into TRUE, and a column of numbers often turns 2 into 2.0."""
     text = value.strip().casefold()
-    return whole if (whole := text.removesuffix(".0")).isdecimal() else text
+    whole = text.removesuffix(".0")
+    return whole if whole.isdecimal() else text

@@ -18,7 +18,9 @@ def read_out(spec: Spec, item: Rendered, outputs: Floats, options: ScoreOptions)
     score = aggregated(spec, values, options.aggregate)
     if not math.isfinite(score):
         return NonFiniteScore(f"the {options.aggregate} of its values is not finite")
-    detail = {} if options.details is False else _detail(spec, item.offsets, outputs, values)
+    detail: dict[str, Any] = {}
+    if options.details is not False:
+        detail = _detail(spec, item.offsets, outputs, values)
     return ItemScore(score, item.truncated, detail, outputs=outputs)
 
 
@@ -26,7 +28,8 @@ def _detail(spec: Spec, offsets: Ints | None, outputs: Floats, values: Values) -
     if spec.objectives:
         return {"objectives": dict(zip(spec.objectives, outputs[-1].tolist(), strict=False))}
     if spec.kind in ("orm", "value"):
-        return {"tokens": {"probs" if spec.kind == "orm" else "values": values, "offsets": offsets}}
+        key = "probs" if spec.kind == "orm" else "values"
+        return {"tokens": {key: values, "offsets": offsets}}
     if spec.kind == "bt" or offsets is None:
         return {}
     by_class = [dict(zip(spec.classes, row, strict=True)) for row in softmax(outputs).tolist()]

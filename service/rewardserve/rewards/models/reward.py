@@ -21,8 +21,9 @@ from rewardserve.rewards.models.readout import read_out
 from rewardserve.rewards.protocol import ItemScore, RewardSettings, ScoreBatch
 
 # After so many items or seconds, a request gives way to others, and stops if its caller has left.
-_TURN, _TURN_SECONDS = 32, 0.05
-# So much text holds up the event loop for a few milliseconds. For less, handing over to a thread is a large share.
+_TURN_ITEMS = 32
+_TURN_SECONDS = 0.05
+# Up to this much text is rendered on the event loop. It takes a few milliseconds, so a thread would not pay.
 _QUICK_CHARACTERS = 16_000
 _CHARACTERS_PER_TURN = 50
 
@@ -31,15 +32,21 @@ class ModelReward:
     def __init__(
         self, name: str, settings: RewardSettings, loaded: LoadedModel, engines: Engines, rendering: Executor
     ) -> None:
-        self.name, self.settings, self.facts = name, settings, loaded.facts
+        self.name = name
+        self.settings = settings
+        self.facts = loaded.facts
         self.fingerprint = fingerprint(settings, loaded.fingerprint)
         self.kind: str = loaded.spec.kind
         self.renderer = Renderer(loaded.tokenizer.value, loaded.spec, loaded.max_length)
-        self._spec, self.loaded, self._engines, self._rendering = loaded.spec, loaded, engines, rendering
+        self.loaded = loaded
+        self._spec = loaded.spec
+        self._engines = engines
+        self._rendering = rendering
 
     def weigh(self, objectives: Mapping[str, float]) -> None:
         """The score becomes the weighted sum of these. The others count for nothing."""
-        if unknown := [name for name in objectives if name not in self._spec.objectives]:
+        unknown = [name for name in objectives if name not in self._spec.objectives]
+        if unknown:
             known = ", ".join(self._spec.objectives) or "none"
             raise SetupError(f"objectives: its checkpoint has no {unknown[0]!r}; it has {known}")
         weights = tuple(objectives.get(name, 0.0) for name in self._spec.objectives)
@@ -60,12 +67,13 @@ class ModelReward:
         items: list[Rendered | ItemError] = []
         tokens = 0
         while len(items) < len(samples):
-            some = samples[len(items) : len(items) + _TURN]
-            if len(samples) <= _TURN and sum(map(_effort, some)) <= _QUICK_CHARACTERS:
-                turn = self._render(some, options)
+            batch = samples[len(items) : len(items) + _TURN_ITEMS]
+            is_quick = len(samples) <= _TURN_ITEMS and sum(map(_effort, batch)) <= _QUICK_CHARACTERS
+            if is_quick:
+                rendered = self._render(batch, options)
             else:
-                turn = await self._render_aside(some, options)
-            for item in turn:
+                rendered = await self._render_aside(batch, options)
+            for item in rendered:
                 if isinstance(item, Rendered):
                     tokens += len(item.ids)
                 elif options.on_error != "null":
@@ -85,11 +93,9 @@ class ModelReward:
         for count, item in enumerate(items, start=1):
             if isinstance(item, ItemError):
                 scores.append(item)
-            elif isinstance(rows := next(outputs), ItemError):
-                scores.append(rows)
             else:
-                scores.append(read_out(self._spec, item, self.loaded.own(rows), options))
-            if count % _TURN == 0:
+                scores.append(self._read_out(item, next(outputs), options))
+            if count % _TURN_ITEMS == 0:
                 await asyncio.sleep(0)
         seconds = {"tokenize": tokenize_seconds, "queue": done.queue_seconds}
         return ScoreBatch(scores, sum(len(item.ids) for item in good), done.computed_tokens, seconds)
@@ -97,9 +103,15 @@ class ModelReward:
     async def write(self, ids: Ints, most: int) -> tuple[Floats, int]:
         """For a judge: a row for each token that it writes after `ids`, and how many tokens that took to compute."""
         done = await self._engines.run(self.loaded.engine, [Rendered(ids, ints([len(ids) - 1]), writes=most)])
-        if isinstance(rows := done.items[0], ItemError):
+        rows = done.items[0]
+        if isinstance(rows, ItemError):
             raise rows
         return self.loaded.own(rows), done.computed_tokens
+
+    def _read_out(self, item: Rendered, rows: Floats | ItemError, options: ScoreOptions) -> ItemScore | ItemError:
+        if isinstance(rows, ItemError):
+            return rows
+        return read_out(self._spec, item, self.loaded.own(rows), options)
 
     async def _render_aside(self, samples: Sequence[Sample], options: ScoreOptions) -> list[Rendered | ItemError]:
         abandoned = Event()
@@ -126,7 +138,8 @@ class ModelReward:
 
 def _effort(sample: Sample) -> float:
     """Its rendering's cost in characters, or infinity where that cannot be told at a glance."""
-    if sample.tools or not all(isinstance(value, bool) for value in (sample.chat_template_kwargs or {}).values()):
+    variables = sample.chat_template_kwargs or {}
+    if sample.tools or not all(isinstance(value, bool) for value in variables.values()):
         return math.inf
     if sample.verbatim:
         return len(sample.verbatim.content)
@@ -139,4 +152,6 @@ def _side_effort(side: Completion) -> float:
     if isinstance(side, Steps):
         return sum(map(len, side.steps)) + _CHARACTERS_PER_TURN * len(side.steps)
     plain = [turn.text for turn in side if turn.is_plain]
-    return sum(map(len, plain)) + _CHARACTERS_PER_TURN * len(side) if len(plain) == len(side) else math.inf
+    if len(plain) < len(side):
+        return math.inf
+    return sum(map(len, plain)) + _CHARACTERS_PER_TURN * len(side)

@@ -31,7 +31,9 @@ class Settings(RewardSettings, ModelOptions):
 
     def stated_scale(self) -> tuple[object, ...]:
         stated = self.mean, self.std, self.clip, self.failure_score
-        return () if self.standardize or stated == (0, 1, None, None) else stated
+        if self.standardize or stated == (0, 1, None, None):
+            return ()
+        return stated
 
     def source(self) -> ModelSource:
         options = ModelOptions(**self.model_dump(include=set(ModelOptions.model_fields)))

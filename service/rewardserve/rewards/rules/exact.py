@@ -24,7 +24,9 @@ def _prepare(settings: Settings) -> Callable[..., ItemScore]:
 
     def check(reply: str, references: list[Reference]) -> ItemScore:
         matches = list(settings.pattern.finditer(reply))
-        answer = (matches[-1][group] or "").strip() if matches else ""
+        answer = ""
+        if matches:
+            answer = (matches[-1][group] or "").strip()
         accepted = [fold(spelling) for reference in references for spelling in _spellings(reference)]
         return verdict(answer, right=fold(answer) in accepted)
 

@@ -26,12 +26,16 @@ def _turn_and_answer(sample: Sample) -> tuple[list[str], str]:
     """The ways in which the policy may have written its last turn, and that turn's answer."""
     turn = sample.last_turn
     text = valid_text(spelt_out(turn))
-    if "reasoning_content" in turn:  # The parser has taken away the spacing around the tags.
-        reasoning, rest = turn["reasoning_content"], spelt_out(turn | {"reasoning_content": ""})
+    if "reasoning_content" not in turn:
+        return _with_opening(text, sample.think_opened), sample.parts.answer
+    # The parser has taken away the spacing around the tags.
+    reasoning = turn["reasoning_content"]
+    rest = spelt_out(turn | {"reasoning_content": ""})
+    spellings = [text]
+    if rest:
         blocks = f"{OPEN}{reasoning}{CLOSE}", f"{OPEN}\n{reasoning}\n{CLOSE}"
-        others = [block + gap + rest for block in blocks for gap in ("", "\n", "\n\n") if rest]
-        return [text, *others], sample.parts.answer
-    return _with_opening(text, sample.think_opened), sample.parts.answer
+        spellings += [block + gap + rest for block in blocks for gap in ("", "\n", "\n\n")]
+    return spellings, sample.parts.answer
 
 
 def _prepare(source: str) -> Callable[..., ItemScore]:
@@ -40,18 +44,28 @@ def _prepare(source: str) -> Callable[..., ItemScore]:
 
     def check(spellings: list[str], answer: str) -> ItemScore:
         turn = spellings[0]
-        ends_in_call = whole_turn and turn.rstrip().endswith("</tool_call>") and (CLOSE in turn or OPEN not in turn)
-        if not answer.strip() and not ends_in_call:
+        may_lack_answer = whole_turn and _ends_in_call(turn)
+        if not answer.strip() and not may_lack_answer:
             return verdict(None)
         if not whole_turn:
-            spellings = [answer if answer == turn else answer.lstrip()]
-        return ItemScore(float(any(map(pattern.fullmatch, spellings))), detail=shown(answer.strip()))
+            if answer != turn:  # The spacing after the reasoning is no part of the answer.
+                answer = answer.lstrip()
+            spellings = [answer]
+        matches = any(map(pattern.fullmatch, spellings))
+        return ItemScore(float(matches), detail=shown(answer.strip()))
 
     return check
+
+
+def _ends_in_call(turn: str) -> bool:
+    """A tool call inside reasoning that never ends does not count."""
+    return turn.rstrip().endswith("</tool_call>") and (CLOSE in turn or OPEN not in turn)
 
 
 def _with_opening(turn: str, was_added: bool | None) -> list[str]:
     """Many templates write the opening tag themselves, so that the policy does not."""
     bare = turn.removeprefix(f"{OPEN}\n") if was_added else turn
     reasoning, closed, _ = bare.partition(CLOSE)
-    return [bare, OPEN + bare, f"{OPEN}\n{bare}"] if closed and OPEN not in reasoning else [turn]
+    if closed and OPEN not in reasoning:
+        return [bare, OPEN + bare, f"{OPEN}\n{bare}"]
+    return [turn]

@@ -37,11 +37,10 @@ class UsersFunction:
                 check_nesting(value)
         except ValueError as error:
             raise InvalidText(str(error)) from None
+        arguments = {"prompt": prompt, "reference": sample.reference, "metadata": sample.metadata, **completion}
         try:
-            return await self._workers.call(
-                {"prompt": prompt, "reference": sample.reference, "metadata": sample.metadata, **completion}
-            )
-        except CutOff as cut:  # Nobody here knows which score would mean wrong.
+            return await self._workers.call(arguments)
+        except CutOff as cut:  # This is an error, since we cannot know which score the user means by wrong.
             raise FunctionFailed(f"the function failed: {cut}") from None
 
 
@@ -49,13 +48,14 @@ def _load(sources: Sources, name: str, offered: list[str]) -> Callable[[dict[str
     sources.install()
     function = pkgutil.resolve_name(f"{sources.main}:{name}")
     signature = inspect.signature(function)
-    takes_all = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
     taken = [name for name in offered if takes_all or name in signature.parameters]
     signature.bind(**dict.fromkeys(taken))
 
     def call(arguments: dict[str, Any]) -> Any:
         result = function(**{name: arguments[name] for name in taken})
-        result = asyncio.run(result) if inspect.iscoroutine(result) else result
+        if inspect.iscoroutine(result):
+            result = asyncio.run(result)
         # Only plain values go back, so that the server need not import what the function does.
         if isinstance(result, Mapping) and "score" in result:
             result = result["score"], {name: value for name, value in result.items() if name != "score"}
@@ -67,11 +67,13 @@ def _load(sources: Sources, name: str, offered: list[str]) -> Callable[[dict[str
 
 
 def _plain(value: Any) -> str | float:
-    return str(value) if isinstance(value, str) else float(value)
+    if isinstance(value, str):
+        return str(value)
+    return float(value)
 
 
 def _as_json(details: Mapping[Any, Any]) -> Any:
-    """Or else as the start of their text, so that details never cost a completion its score."""
+    """Details that are too large or no JSON become the start of their text, so they never cost an item its score."""
     with suppress(TypeError, ValueError):
         data = orjson.dumps(dict(details), str, orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS)
         if len(data) <= _DETAIL_BYTES:

@@ -19,18 +19,22 @@ class Settings(RewardSettings):
     """A folder or a Hugging Face id."""
 
     def build(self, name: str, model: object, parts: Mapping[str, Reward]) -> Reward:
-        count_tokens, files = _token_counter(self.tokenizer) if self.tokenizer else (None, "")
+        count_tokens = None
+        files = ""
+        if self.tokenizer:
+            count_tokens, files = _token_counter(self.tokenizer)
 
         async def check(sample: Sample) -> ItemScore:
             text = valid_text(sample.written)
             length = await asyncio.to_thread(count_tokens, text) if count_tokens else len(text)
-            return ItemScore(min(0, self.limit - length) * (self.slope or 1 / self.limit))
+            slope = self.slope or 1 / self.limit
+            return ItemScore(min(0, self.limit - length) * slope)
 
         return Rule(name, self, check, lanes=1, built_on=[files])
 
 
 def _token_counter(source: str) -> tuple[Callable[[str], int], str]:
-    """With the fingerprint of its files."""
+    """A function that counts a text's tokens, and the fingerprint of the tokenizer's files."""
     from rewardserve.model.files import Folder, fingerprint  # Late: counting characters needs no transformers.
 
     folder = Folder(source, weights=False)

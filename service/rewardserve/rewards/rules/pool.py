@@ -44,10 +44,10 @@ class _Worker:
     """One process. It ends, with all that it has started, when this object is dropped."""
 
     def __init__(self, setup: object) -> None:
-        self._connection, theirs = Pipe()
+        self._connection, worker_end = Pipe()
         watched, lifeline = Pipe(duplex=False)
-        with theirs, watched:
-            ends = [theirs.fileno(), watched.fileno()]
+        with worker_end, watched:
+            ends = [worker_end.fileno(), watched.fileno()]
             command = [sys.executable, "-P", "-m", _WORKER_MODULE, *map(str, ends)]
             # In a session of its own, since Ctrl-C must not end it while the server answers what it has accepted.
             self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=ends, start_new_session=True)
@@ -86,9 +86,12 @@ class Workers:
         Our own rules are timed by the CPU time that they use, so a busy machine cannot make a right answer wrong.
         A user's function may be waiting for something, so it gets the clock, and no limit on memory.
         """
-        timer, memory = (signal.ITIMER_REAL, None) if users_own else (signal.ITIMER_PROF, _RULE_MEMORY)
+        timer = signal.ITIMER_REAL if users_own else signal.ITIMER_PROF
+        memory = None if users_own else _RULE_MEMORY
         self._setup = prepare, timer, seconds, memory
-        self._threads, self._own = ThreadPoolExecutor(count, "rule"), threading.local()
+        self._seconds = seconds
+        self._threads = ThreadPoolExecutor(count, "rule")
+        self._per_thread = threading.local()
         try:
             self._threads.submit(self._call, None).result()
         except (CutOff, Overloaded) as error:
@@ -109,12 +112,15 @@ class Workers:
         if value in _SENT_FROM_OUTSIDE:
             raise Overloaded("a rule's worker was killed")
         if value in (-signal.SIGPROF, -signal.SIGALRM):
-            raise CutOff("timeout", f"it took over {self._setup[2]:g} seconds")
-        raise CutOff("crash", value if outcome == "crashed" else f"its process ended with status {value}")
+            raise CutOff("timeout", f"it took over {self._seconds:g} seconds")
+        if outcome == "crashed":
+            raise CutOff("crash", value)
+        raise CutOff("crash", f"its process ended with status {value}")
 
     def _worker(self) -> _Worker:
-        """This thread's own."""
-        worker: _Worker | None = getattr(self._own, "worker", None)
+        """This thread's worker, or a new one if that cannot be used."""
+        worker: _Worker | None = getattr(self._per_thread, "worker", None)
         if worker is None or not worker.idle:
-            worker = self._own.worker = _Worker(self._setup)
+            worker = _Worker(self._setup)
+            self._per_thread.worker = worker
         return worker

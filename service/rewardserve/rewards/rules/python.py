@@ -23,9 +23,13 @@ class Settings(WorkerSettings):
 
         async def check(sample: Sample) -> ItemScore:
             value = await function(sample, completion=sample.text, messages=sample.replies, **sample.parts._asdict())
-            value, extra = value if isinstance(value, tuple) else (value, None)
+            extra = None
+            if isinstance(value, tuple):
+                value, extra = value
             if isinstance(value, str):
                 raise FunctionFailed("the function gave text, and not a number")
-            return ItemScore(value, detail={"extra": extra} if extra else {})
+            if extra:
+                return ItemScore(value, detail={"extra": extra})
+            return ItemScore(value)
 
         return Rule(name, self, check, self.workers, [function.fingerprint])

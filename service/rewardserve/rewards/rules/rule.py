@@ -19,7 +19,8 @@ class Rule(BaseReward):
         built_on: Iterable[str] = (),
     ) -> None:
         super().__init__(name, settings, built_on)
-        self._check, self._lanes = check, lanes
+        self._check = check
+        self._lanes = lanes
 
     async def score(self, samples: Sequence[Sample], options: ScoreOptions) -> ScoreBatch:
         return ScoreBatch(await map_concurrently(samples, self._check, self._lanes))

@@ -29,9 +29,8 @@ class Sources(MetaPathFinder, Loader):
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(
-            repr(sorted((name, code) for name, (_, code) in self.modules.items())).encode()
-        ).hexdigest()
+        sources = sorted((name, code) for name, (_, code) in self.modules.items())
+        return hashlib.sha256(repr(sources).encode()).hexdigest()
 
     def install(self) -> None:
         sys.path.insert(0, str(self.folder))
@@ -51,10 +50,15 @@ class Sources(MetaPathFinder, Loader):
 
 def read_sources(source: str) -> Sources:
     """A file or a module, and all that it imports, even inside functions, except from installed libraries."""
-    is_file = source.endswith(".py")
-    folder = Path(source).resolve().parent if is_file else Path.cwd()
-    main = _FILE_MODULE if is_file else source
-    waiting = [(main, Path(source).resolve())] if is_file else list(_files_of(source, folder))
+    if source.endswith(".py"):
+        main = _FILE_MODULE
+        file = Path(source).resolve()
+        folder = file.parent
+        waiting = [(main, file)]
+    else:
+        main = source
+        folder = Path.cwd()
+        waiting = list(_files_of(source, folder))
     modules: dict[str, tuple[Path, bytes]] = {}
     while waiting:
         name, path = waiting.pop()
@@ -62,11 +66,13 @@ def read_sources(source: str) -> Sources:
         if name in modules or not is_own:
             continue
         try:
-            modules[name] = path, path.read_bytes()
+            code = path.read_bytes()
         except OSError as error:
             raise SetupError(f"cannot read {path}: {error.strerror}") from None
+        modules[name] = path, code
         package = name if path.stem == "__init__" else name.rpartition(".")[0]
-        waiting += [found for imported in _imports(modules[name][1], package) for found in _files_of(imported, folder)]
+        for imported in _imports(code, package):
+            waiting += _files_of(imported, folder)
     return Sources(main, folder, modules)
 
 
@@ -89,11 +95,14 @@ def _files_of(module: str, folder: Path) -> Iterator[tuple[str, Path]]:
     """Its source file and those of the packages above it, found without running any."""
     name, *rest = module.split(".")
     PathFinder.invalidate_caches()
-    spec = PathFinder.find_spec(name, [str(folder), *sys.path]) or (None if name in sys.modules else find_spec(name))
+    spec = PathFinder.find_spec(name, [str(folder), *sys.path])
+    if not spec and name not in sys.modules:
+        spec = find_spec(name)
     while spec:
         if spec.origin and spec.origin.endswith(".py"):
             yield name, Path(spec.origin).resolve()
         if not rest or not spec.submodule_search_locations:
             return
-        name = f"{name}.{rest[0]}"
-        spec = PathFinder.find_spec(rest.pop(0), list(spec.submodule_search_locations))
+        child = rest.pop(0)
+        name = f"{name}.{child}"
+        spec = PathFinder.find_spec(child, list(spec.submodule_search_locations))

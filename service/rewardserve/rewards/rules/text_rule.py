@@ -22,7 +22,7 @@ def text_rule(
     arguments: Callable[[Sample], tuple[Any, ...]],
     built_on: list[str],
 ) -> Rule:
-    """`prepare` gives the function, in the worker. What that cannot finish is wrong."""
+    """`prepare` gives the function, in the worker. A completion on which it times out or crashes is wrong."""
     workers = Workers(prepare, settings.workers, settings.timeout)
 
     async def check(sample: Sample) -> ItemScore:

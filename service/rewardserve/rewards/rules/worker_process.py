@@ -33,7 +33,8 @@ def _work(server: Connection, current: memoryview, prepare: Callable[[], Any], t
         try:
             function = prepare()
             signal.setitimer(timer, seconds)
-            outcome = "returned", None if arguments is None else function(*arguments)
+            result = None if arguments is None else function(*arguments)
+            outcome = "returned", result
         except RewardserveError as error:
             outcome = "raised", error
         except Exception as error:
