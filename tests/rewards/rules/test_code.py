@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import pickle
+import re
 import socket
 import zlib
 from contextlib import suppress
@@ -11,6 +12,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from rewardserve.rewards.rules.tests.inside import extraction
 from tests.support.servers import serving
 
 RIGHT, WRONG = "def add(a, b):\n    return a + b\n", "def add(a, b):\n    return a - b\n"
@@ -324,3 +326,10 @@ def test_the_sandbox_gives_no_memory_that_its_limit_would_miss(server):
     counted = ["mmap.mmap(-1, 4096, mmap.MAP_PRIVATE)", "os.urandom(1)", "open(os.devnull, 'w')"]
     reply = ask(server, [f"assert gets({each!r})" for each in shared + counted], code)
     assert reply["details"][0]["passed"] == [False] * len(shared) + [True] * len(counted)
+
+
+def test_the_sandboxs_patterns_need_no_more_than_python_3_10():
+    """ruff checks its syntax, but not that of its patterns, and the system's Python may be newer."""
+    patterns = [value for value in vars(extraction).values() if isinstance(value, re.Pattern)]
+    parsed = [repr(re._parser.parse(pattern.pattern)) for pattern in patterns]
+    assert len(parsed) > 3 and not re.search("POSSESSIVE_REPEAT|ATOMIC_GROUP", "".join(parsed))

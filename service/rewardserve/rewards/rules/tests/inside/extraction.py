@@ -6,11 +6,11 @@ import textwrap
 from collections.abc import Collection, Iterator
 
 _TAGGED = re.compile(r"<(answer|code|solution)>((?:(?!<\1>).)*?)(?:</\1>|\Z)", re.DOTALL)
-_FENCE_MARKS = r"(?:`{3,}+|^[ \t]*+~{3,}+)[ \t]*+"
+_FENCE_MARKS = r"(?:`{3,}|^[ \t]*~{3,})[ \t]*"
 _PYTHON_LABEL = (
-    r"(?P<python>(?i:python3?|py3?))(?:[ \t]*+(?:(?:title|\{)[^\n]*+)?\r?\n|[ \t]++|(?=def |class |import |from ))"
+    r"(?P<python>(?i:python3?|py3?))(?:[ \t]*(?:(?:title|\{)[^\n]{0,500})?\r?\n|[ \t]+|(?=def |class |import |from ))"
 )
-_OTHER_LABEL = r"(?P<other>[\w+#-]++)[ \t]*+\r?\n"
+_OTHER_LABEL = r"(?P<other>[\w+#-]+)[ \t]*\r?\n"
 _FENCE = re.compile(f"{_FENCE_MARKS}(?:{_PYTHON_LABEL}|{_OTHER_LABEL})?", re.MULTILINE)
 _CODE_LINE = re.compile(
     r"^(?:(?:async def|def|class|import|from|for|while|if|try|with)\b|@|[\w, ]+ ?=|[\w.]+\()", re.MULTILINE
