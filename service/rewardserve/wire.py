@@ -179,7 +179,7 @@ class ModelInfo(TypedDict):
     temperature: NotRequired[float]
     scale_move: NotRequired[ScaleMove]
     regression: NotRequired[bool]
-    path: NotRequired[Literal["packed", "padded", "single"]]
+    path: NotRequired[Literal["packed", "unpadded", "padded", "single"]]
     attention: NotRequired[Literal["blocks", "varlen", "varlen+graphs", "triton", "triton+graphs"]]
     fused: NotRequired[bool]
     batch_invariant: NotRequired[bool]
