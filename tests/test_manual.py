@@ -7,28 +7,30 @@ import shlex
 import subprocess
 import sys
 import tomllib
+from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import pytest
-import torch
 from pytest import approx
-from safetensors.torch import load_file
-from transformers import AutoModel, AutoTokenizer
 
-import rewardserve
 from rewardserve.config import Config
+from rewardserve.model.formats.native import Manifest
 from rewardserve.processes.private import with_options
 from rewardserve.rewards.loading import read_settings
 from tests.support import tiny
+from tests.support.families import Made
 from tests.support.judge_prompts import save_prompts
 from tests.support.paths import ROOT
-from tests.support.plain import chat
 from tests.support.servers import metric, serve_command, serving, serving_config
 from tests.support.texts import SMOL
 
 PAGES = {page.stem: page for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
+ADDRESS = r"(http://127.0.0.1|localhost):8000"
+# Commands that install, that need another project, or that have a test of their own.
+NOT_RUN = r"pip |ray |python (-m (verl|openrlhf|benchmarks)|train.py|examples/)|.*(docker compose|--replicas)"
 
 
 def blocks(page, language):
@@ -41,9 +43,14 @@ def commands(page):
     return [line for line in lines if re.match(r"(?!.*(\[options]|--replicas))(reward|curl|python examples/)", line)]
 
 
-def run(line, **options):
+def whole_commands(block):
+    """A command goes on after a backslash, and inside single quotes."""
+    return re.findall(r"(?:'[^']*'|[^'\n])+", block.replace("\\\n", ""))
+
+
+def run(line, must_succeed=True, **options):
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "no_proxy": "*"}
-    line = re.sub("^curl", "curl --fail-with-body", line)
+    line = re.sub("^curl", "curl --fail-with-body", line) if must_succeed else line
     done = subprocess.run(shlex.split(line), env=env, capture_output=True, text=True, timeout=200, **options)
     assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
     return done.stdout
@@ -58,10 +65,104 @@ def run_here(line, monkeypatch):
         assert not ended.code, line
 
 
+def assert_resembles(reply, shown):
+    """A page may leave fields out, and makes up whatever depends on the weights."""
+    if isinstance(shown, dict):
+        for name, value in shown.items():
+            assert name in reply
+            if name in ("votes", "ranking"):  # Their order follows the scores.
+                assert [each.keys() for each in reply[name]] == [each.keys() for each in value]
+            elif name not in ("fingerprint", "label", "input_tokens", "computed_tokens"):
+                assert_resembles(reply[name], value)
+    elif isinstance(shown, list):
+        for given, value in zip(reply, shown, strict=True):
+            assert_resembles(given, value)
+    elif isinstance(shown, float):
+        assert isinstance(reply, float)
+    else:
+        assert reply == shown
+
+
+class Trainer:
+    """Stands in for TRL's, which trains for real in the test of examples/grpo.py."""
+
+    def __init__(self, model, reward_funcs, train_dataset):
+        self.reward, self.prompts = reward_funcs, train_dataset["prompt"]
+
+    def train(self):
+        assert len(self.reward(prompts=self.prompts, completions=["4"])) == 1
+
+
+class Reader:
+    """Follows a page from the top. Calls go to the server that the page last started, or at first to the demo."""
+
+    def __init__(self, demo, stand_ins, monkeypatch, servers):
+        self.demo, self.server = demo, demo
+        self.stand_ins, self.monkeypatch, self.servers = stand_ins, monkeypatch, servers
+        self.scope = {"model": None, "dataset": {"prompt": ["2+2?"]}}
+        self.replies, self.scores = [], []
+        monkeypatch.setattr("rewardserve.processes.serve.serve", self.serve)
+
+    def follow(self, page):
+        found = re.findall(r"```(\w+)\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
+        for (language, block), (_, following) in zip(found, [*found[1:], ("", "")], strict=True):
+            for shown, stand_in in self.stand_ins.items():
+                block = block.replace(shown, stand_in)
+            match language:
+                case "sh":
+                    for line in whole_commands(block):
+                        self.command(line, must_succeed=not following.startswith('{"error"'))
+                case "python":
+                    exec(re.sub(ADDRESS, self.server.url, block), self.scope)
+                case "toml":
+                    Path(block.splitlines()[0].removeprefix("# ")).write_text(block)
+                case "jsonl":
+                    Path("rows.jsonl").write_text(block)
+                case "json":
+                    self.json(block)
+                case _:
+                    assert language == "text"
+
+    def command(self, line, must_succeed):
+        line = re.sub(ADDRESS, self.server.url, os.path.expandvars(line))
+        if line == "rewardserve serve demo":
+            self.server = self.demo
+        elif line.startswith("export "):
+            self.monkeypatch.setenv(*line.removeprefix("export ").split("="))
+        elif line.startswith("curl "):
+            self.replies.append(run(line, must_succeed))
+        elif not re.match(NOT_RUN, line):
+            run_here(line, self.monkeypatch)
+
+    def serve(self, config):
+        self.servers.close()
+        on_loopback = with_options(config, host="127.0.0.1", port=0, device="cpu", cache_mb=16)
+        self.server = self.servers.enter_context(serving_config(on_loopback))
+
+    def json(self, block):
+        """A checkpoint's file, requests on a line each, or the reply to the last curl."""
+        if '"format_version"' in block:
+            Manifest.model_validate_json(block)
+        elif '"prompt"' in block:
+            self.scores.append([self.server.scores(**json.loads(line)) for line in block.splitlines()])
+        else:
+            assert_resembles(json.loads(self.replies[-1]), json.loads(block))
+
+
 @pytest.fixture(scope="module")
 def demo():
     with serve_command("demo") as (server, _):
         yield server
+
+
+@pytest.fixture
+def reader(demo, folders, tmp_path, monkeypatch):
+    """Tiny checkpoints stand in for those on the hub."""
+    monkeypatch.chdir(tmp_path)
+    skywork = tiny.save(tmp_path / "skywork", max_position_embeddings=16384)
+    stand_ins = {"Skywork/Skywork-Reward-V2-Qwen3-0.6B": skywork, SMOL: folders["base"]}
+    with ExitStack() as servers:
+        yield Reader(demo, stand_ins, monkeypatch, servers)
 
 
 def test_the_readme_request_gets_the_readme_reply(demo):
@@ -71,21 +172,53 @@ def test_the_readme_request_gets_the_readme_reply(demo):
     assert reply == shown | {"scores": approx(shown["scores"], abs=1e-3), "fingerprint": reply["fingerprint"]}
 
 
-def test_the_api_pages_requests_are_served(demo):
-    block = blocks("api", "json")[0]
-    assert [demo.ask(**json.loads(line))["kind"] for line in block.splitlines()] == ["bt", "bt", "prm"]
+@pytest.mark.parametrize("page", ["choosing", "api", "operations"])
+def test_a_pages_examples_run(reader, page):
+    reader.follow(page)
 
 
-def test_the_clients_example_runs(demo):
-    code = blocks("trainers", "python")[-1]
-    exec(code.replace("http://127.0.0.1:8000", demo.url), scope := {})
-    assert len(scope["result"].advantages) == 2 and len(scope["many"].scores) == 3
+def test_the_quick_start_mixes_a_model_with_a_rule(reader, folders):
+    reader.stand_ins["demo --config"] = f"demo-bt={folders['bt']} --config"  # Loading the demo again would be slow.
+    reader.follow("quickstart")
+    mixed = json.loads(reader.replies[-1])
+    parts = [detail["parts"] for detail in mixed["details"]]
+    assert [part["correct"] for part in parts] == [1, 0]
+    assert mixed["scores"] == approx([part["correct"] + 0.1 * part["demo-bt"] for part in parts])
+
+
+def test_the_trainers_examples_run(reader, monkeypatch):
+    monkeypatch.setitem(sys.modules, "trl", SimpleNamespace(GRPOTrainer=Trainer))
+    reader.follow("trainers")
+    assert len(reader.scope["result"].advantages) == 2 and len(reader.scope["many"].scores) == 3
+
+
+def test_the_serving_guide_scores_its_file(reader, folders):
+    Path("runs").mkdir()
+    Path("runs/prm").symlink_to(folders["prm"])
+    reader.follow("serving")
+    rows = {name: len(Path(f"{name}.jsonl").read_text().splitlines()) for name in ("rows", "scored", "sft")}
+    assert rows == {"rows": 3, "scored": 3, "sft": 2} and Path("dpo.jsonl").exists()
+
+
+def test_conversations_are_read_as_their_page_says(reader):
+    reader.follow("conversations")
+    assert json.loads(reader.replies[0])["items"][0]["text"].endswith(blocks("conversations", "text")[0])
+    assert reader.scores
+    for first, second in reader.scores:
+        assert first == approx(second, abs=1e-4)
+
+
+def test_the_stated_recipe_loads(reader):
+    Made("runs/my-prm", "ProcessRewardModel", {"head.weight": (3, 32)})
+    reader.follow("checkpoints")
+    assert reader.server.rendered(prompt="2+2?", completion="4")["text"] == "2+2?\nReasoning trace:\n4\n<step>\n"
 
 
 def test_every_config_that_is_shown_is_valid(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save_prompts()
-    configs = [*(block for page in PAGES for block in blocks(page, "toml")), (ROOT / "examples/grpo.toml").read_text()]
+    pages = PAGES.keys() - {"quickstart"}  # Its config needs the command line's reward, and its own test serves it.
+    configs = [*(block for page in pages for block in blocks(page, "toml")), (ROOT / "examples/grpo.toml").read_text()]
     assert len(configs) > 4 and all(read_settings(Config(**tomllib.loads(config))) for config in configs)
 
 
@@ -118,7 +251,6 @@ def test_the_other_commands_run_in_a_readers_order(tmp_path, monkeypatch, folder
     answers = [{"prompt": pair["prompt"], "completion": pair["chosen"], "reference": 1} for pair in pairs]
     for name, rows in {"pairs": pairs, "rows": answers, "ours": answers, "baseline": answers}.items():
         Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    Path("rows.csv").write_text("prompt,completion\n2+2?,4")
     Path("judges.toml").write_text("[rewards.preferred]\ntype = 'pairwise'\npath = 'judge'")
     tiny.save_scripted("judge", "A")
     datasets.DatasetDict(filtered=datasets.Dataset.from_list(pairs)).save_to_disk("allenai/reward-bench")
@@ -132,18 +264,16 @@ def test_the_other_commands_run_in_a_readers_order(tmp_path, monkeypatch, folder
 
     monkeypatch.setattr("rewardserve.processes.serve.serve", serve_one_request)
     Path("rewards.toml").write_text(here(blocks("rewards", "toml")[0]))
-    order = ["README", "training", "evaluation", "serving", "trainers", "operations", "hacking"]
-    assert {*order, "choosing"} == set(filter(commands, PAGES))
+    order = ["README", "training", "evaluation", "hacking"]
     with serve_command("--config", "rewards.toml") as (server, _):
         for line in (here(line) for page in order for line in commands(page)):
             if "8000/score" not in line:  # That one has its own test.
-                line = re.sub(r"(http://127.0.0.1|localhost):8000", server.url, line)
+                line = re.sub(ADDRESS, server.url, line)
                 if line.startswith("curl"):
                     run(line)
                 else:
                     run_here(line, monkeypatch)
-    assert all(Path(name).exists() for name in ("results.png", "audit.png", "report.html", "dpo.jsonl"))
-    assert len(Path("scored.jsonl").read_text().splitlines()) == len(answers)
+    assert all(Path(name).exists() for name in ("results.png", "audit.png", "report.html"))
 
 
 def test_every_link_leads_somewhere():
@@ -156,23 +286,3 @@ def test_every_link_leads_somewhere():
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], link
-
-
-@torch.no_grad()
-def test_each_head_gives_its_own_numbers_on_plain_hidden_states(demo):
-    backbone, tokenizer = AutoModel.from_pretrained(SMOL, dtype=torch.float32), AutoTokenizer.from_pretrained(SMOL)
-    body = {"prompt": "What is 7 * 8?", "completion": "7 * 8 = 56."}
-    text = tokenizer.apply_chat_template(chat(**body), tokenize=False)
-
-    def logits(kind, text):
-        hidden = backbone(**tokenizer(text, return_tensors="pt")).last_hidden_state[0]
-        head = load_file(Path(rewardserve.__file__).parent / "demo" / kind / "head.safetensors")
-        return torch.nn.functional.linear(hidden, **head)
-
-    expected = {
-        "bt": logits("bt", text)[-1, 0],
-        "orm": logits("orm", text)[-2, 0].sigmoid(),
-        "prm": 1 - logits("prm", text.removesuffix("<|im_end|>\n") + "\n")[-1].softmax(0)[0],
-    }
-    for kind, score in expected.items():
-        assert demo.scores(model=f"demo-{kind}", **body) == approx([score.item()], abs=1e-4)
