@@ -1,6 +1,6 @@
 """Attention over the prefix tree in one Triton kernel, which reads keys and values where they lie in the store.
 
-A tile is a few consecutive tokens of one run, times the query heads that share a key head. It walks its run's path
+A tile is a few consecutive tokens of one run, times the query heads that share a key head. It walks its run's slots
 in blocks of keys. Blocks begin at position 0 whatever the batch, and a hidden key adds an exact zero. So a token's
 sums always run in the same order, and give the same bits.
 
@@ -36,37 +36,45 @@ class Tiling(NamedTuple):
 
 def choose_tiling(heads: int, key_heads: int, width: int, itemsize: int, shared_memory: int) -> Tiling:
     """The first that fits in `shared_memory` bytes. On an H100, larger tiles were within 10% of the first."""
-    sharing, row_bytes = heads // key_heads, _room(width) * itemsize
+    sharing = heads // key_heads
+    row_bytes = _room(width) * itemsize
     on_tensor_cores = itemsize == 2  # Without them, larger tiles run out of registers.
-    rows = max(64 if on_tensor_cores else 16, triton.next_power_of_2(sharing))
-    for keys, stages in [(64, 3), (64, 2), (32, 2)] if on_tensor_cores else []:
-        if (rows + 2 * keys * stages) * row_bytes + rows * keys * itemsize <= shared_memory:
-            return Tiling(rows, rows // sharing, keys, stages)
-    return Tiling(rows, rows // sharing, 16, 2)
+    least_rows = 64 if on_tensor_cores else 16
+    rows = max(least_rows, triton.next_power_of_2(sharing))
+    tokens = rows // sharing
+    if on_tensor_cores:
+        for keys, stages in [(64, 3), (64, 2), (32, 2)]:
+            qkv_bytes = (rows + 2 * keys * stages) * row_bytes
+            score_bytes = rows * keys * itemsize
+            if qkv_bytes + score_bytes <= shared_memory:
+                return Tiling(rows, tokens, keys, stages)
+    return Tiling(rows, tokens, keys=16, stages=2)
 
 
 def plan_tiles(runs: Sequence[Run], tiling: Tiling) -> Ints:
-    """What the kernel reads: the number of tiles, the tiles, and then the runs' paths.
+    """What the kernel reads: the number of tiles, the tiles, and then the slots that each run attends to.
 
-    A tile is its first row in the batch, its tokens, where its run's path starts here, and its first position.
+    A tile is its first row in the batch, its tokens, where its run's slots start in the plan, and its first position.
     """
     lengths, depths = np.array([[len(run.ids), len(run.path)] for run in runs]).T
-    counts = -(-lengths // tiling.tokens)
-    run = np.repeat(np.arange(len(runs)), counts)
-    offset = (np.arange(len(run)) - _starts(counts)[run]) * tiling.tokens
-    tiles = [
-        _starts(lengths)[run] + offset,
-        np.minimum(tiling.tokens, lengths[run] - offset),
-        _starts(depths)[run] + 1 + TILE_FIELDS * len(run),
-        (depths - lengths)[run] + offset,
-    ]
+    tile_counts = -(-lengths // tiling.tokens)
+    run_of_tile = np.repeat(np.arange(len(runs)), tile_counts)
+    tile_count = len(run_of_tile)
+    offset_in_run = (np.arange(tile_count) - _starts(tile_counts)[run_of_tile]) * tiling.tokens
+
+    first_rows = _starts(lengths)[run_of_tile] + offset_in_run
+    tokens = np.minimum(tiling.tokens, lengths[run_of_tile] - offset_in_run)
+    slots_starts = _starts(depths)[run_of_tile] + 1 + TILE_FIELDS * tile_count
+    first_positions = (depths - lengths)[run_of_tile] + offset_in_run
+    tiles = np.stack([first_rows, tokens, slots_starts, first_positions], axis=1)
     # A run's last tiles take longest, so they start first.
-    return np.concatenate([[len(run)], np.stack(tiles, axis=1)[::-1].ravel(), *(run.path for run in runs)])
+    return np.concatenate([[tile_count], tiles[::-1].ravel(), *(run.path for run in runs)])
 
 
 def attend_in_place(layer: Layer, tiling: Tiling, plan: Tensor, q_THD: Tensor, keys: Tensor, values: Tensor) -> None:
     """Writes over the queries. The launch depends on T alone, so one CUDA graph serves any runs and any context."""
-    (tokens, heads, width), key_heads = q_THD.shape, keys.shape[1]
+    tokens, heads, width = q_THD.shape
+    key_heads = keys.shape[1]
     # Twice, since each run's last tile is only partly filled. A program takes more tiles if there are still more.
     programs = min(2 * triton.cdiv(tokens, tiling.tokens), _LONGEST_GRID_SIDE)
     _tree_attention[key_heads, programs](

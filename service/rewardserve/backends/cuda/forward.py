@@ -1,5 +1,6 @@
 """The fused layer's passes on a GPU: launched kernel by kernel, or replayed from a graph for every size of batch."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -51,10 +52,13 @@ class TritonForward:
     name = "triton"
 
     def __init__(self, decoder: FusedDecoder, store: Store, budgets: Budgets) -> None:
-        self._decoder, self.store, self.sizes = decoder, store, batch_sizes(budgets.batch_tokens)
+        self._decoder = decoder
+        self.store = store
+        self.sizes = batch_sizes(budgets.batch_tokens)
         rotary: Rotary = decoder.layers[0].rotary  # type: ignore[assignment]
-        shape = rotary.heads, rotary.key_heads, rotary.turns.shape[1], store.dtype.itemsize
-        self._tiling = choose_tiling(*shape, min(map(shared_memory, store.devices)))
+        width = rotary.turns.shape[1]
+        least_memory = min(map(shared_memory, store.devices))
+        self._tiling = choose_tiling(rotary.heads, rotary.key_heads, width, store.dtype.itemsize, least_memory)
 
     def __call__(self, runs: Sequence[Run]) -> Tensor:
         tokens, size, inputs = self.prepare(runs)
@@ -64,12 +68,12 @@ class TritonForward:
         """The tokens, the size that they are padded to, and the inputs on the host."""
         columns = Columns.of(runs)
         tokens = len(columns.ids)
-        past_the_sizes = -(-tokens // TOKEN_STEP) * TOKEN_STEP
-        size = next((size for size in self.sizes if size >= max(tokens, least_size)), past_the_sizes)
+        size = self._size_for(tokens, least_size)
         plan = plan_tiles(runs, self._tiling)
         inputs = np.zeros(3 * size + len(plan), dtype=np.int32)
         padded = inputs[: 3 * size].reshape(3, size)
-        padded[:, :tokens], padded[2, tokens:] = columns, self.store.slots - 1
+        padded[:, :tokens] = columns
+        padded[2, tokens:] = self.store.slots - 1  # The padding's slots.
         inputs[3 * size :] = plan
         return tokens, size, pinned(inputs, self.store.devices[0])
 
@@ -80,21 +84,30 @@ class TritonForward:
         features: Tensor = self._decoder(kernels_on)
         return features
 
+    def _size_for(self, tokens: int, least_size: int) -> int:
+        for size in self.sizes:
+            if size >= max(tokens, least_size):
+                return size
+        return math.ceil(tokens / TOKEN_STEP) * TOKEN_STEP
+
 
 class GraphedTritonForward:
     name = "triton+graphs"
 
     def __init__(self, eager: TritonForward, budgets: Budgets, capture: Capture[None]) -> None:
-        self._eager, self.store, largest = eager, eager.store, eager.sizes[-1]
+        self._eager = eager
+        self.store = eager.store
+        largest = eager.sizes[-1]
         # Enough for any batch: each token may be a tile, and the last run may go past the budget of context.
         room = (3 + TILE_FIELDS) * largest + 1 + budgets.context_tokens + budgets.slots
-        # All the graphs read the one and write the other, so their number costs no memory.
+        # All the graphs read `_inputs` and write `_features`, so their number costs no memory.
         self._inputs = torch.zeros(room, dtype=torch.int32, device=self.store.devices[0])
         one_token = [Run(ints([0]), ints([self.store.slots - 1]))]
         self._features = eager(one_token).repeat(largest, 1)
         self._replays: dict[int, Callable[[], None]] = {}
         for size in reversed(eager.sizes):  # Smaller graphs then fit in the memory of the first.
-            self._send(eager.prepare(one_token, size)[2])
+            _, _, inputs = eager.prepare(one_token, size)
+            self._send(inputs)
             self._replays[size] = capture(partial(_run_into, self._features, eager, self._inputs, size))
 
     def __call__(self, runs: Sequence[Run]) -> Tensor:

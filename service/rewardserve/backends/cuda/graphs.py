@@ -11,7 +11,8 @@ type Capture[T] = Callable[[Callable[[], T]], Callable[[], T]]
 
 def graph_capture[T]() -> Capture[T]:
     """Its graphs share their memory, which is safe since they run one at a time."""
-    pool, stream = torch.cuda.graph_pool_handle(), _side_stream(torch.cuda.current_device())
+    pool = torch.cuda.graph_pool_handle()
+    stream = _side_stream(torch.cuda.current_device())
 
     def capture(forward: Callable[[], T]) -> Callable[[], T]:
         torch.cuda.synchronize()

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-_ROWS, _STEP = 32, 64
+_ROWS = 32
+_STEP = 64
 
 
 def in_fixed_order(heads: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -25,17 +26,23 @@ class _OurProducts(TorchFunctionMode):
     """A head is any module, so its products are caught where it calls them."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (_linear if func is functional.linear else func)(*args, **kwargs or {})
+        if func is functional.linear:
+            func = _linear
+        return func(*args, **(kwargs or {}))
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     outputs, inputs = weight.shape
-    y, columns = x.new_empty(len(x), outputs), 16 if outputs <= 16 else 64
+    y = x.new_empty(len(x), outputs)
+    columns = 16 if outputs <= 16 else 64
+    grid = (triton.cdiv(len(x), _ROWS), triton.cdiv(outputs, columns))
     with torch.cuda.device_of(x):  # Triton launches on the current device.
-        _product[triton.cdiv(len(x), _ROWS), triton.cdiv(outputs, columns)](
+        _product[grid](
             x.contiguous(), weight.contiguous(), y, len(x), inputs, outputs, ROWS=_ROWS, COLUMNS=columns, STEP=_STEP
         )
-    return y if bias is None else y.add_(bias)
+    if bias is not None:
+        y.add_(bias)
+    return y
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -25,13 +25,17 @@ class TritonKernels:
     def __init__(self, inputs: Tensor, tokens: int, store: Store, tiling: Tiling) -> None:
         """`inputs` holds the tokens' ids, their positions, their slots, and then the plan of attention's tiles."""
         self.ids, self._positions, self._slots = inputs[: 3 * tokens].view(3, tokens)
-        self._plan, self._store, self._tiling = inputs[3 * tokens :], store, tiling
+        self._plan = inputs[3 * tokens :]
+        self._store = store
+        self._tiling = tiling
         self.dtype = store.dtype
 
     def product(self, linear: Any, x: Tensor) -> Tensor:
         # The weight is cast only for an input that overflowed. A bias would have cuBLAS choose among other kernels.
         y = functional.linear(x, linear.weight.to(x.dtype))
-        return y if linear.bias is None else y.add_(linear.bias)
+        if linear.bias is not None:
+            y.add_(linear.bias)
+        return y
 
     def add_norm(
         self,
@@ -49,12 +53,16 @@ class TritonKernels:
         _launch_add_norm(x, None, None, norm, x)
 
     def attend(self, layer: Layer, rotary: Rotary, qkv: Tensor) -> Tensor:
-        tokens, width, (keys, values) = len(qkv), rotary.turns.shape[1], self._store.layers[layer.number]
+        tokens = len(qkv)
+        width = rotary.turns.shape[1]
+        keys, values = self._store.layers[layer.number]
         q_THD = qkv.new_empty(tokens, rotary.heads, width)
-        head_room, half_room = triton.next_power_of_2(rotary.key_heads), triton.next_power_of_2(width // 2)
+        head_room = triton.next_power_of_2(rotary.key_heads)
+        half_room = triton.next_power_of_2(width // 2)
         rows = _rows_of(2 * head_room * half_room)
         gains, epsilon = rotary.norm or (None, 0.0)
-        _turn_and_store[tokens // rows, rotary.heads // rotary.key_heads + 2](
+        parts = rotary.heads // rotary.key_heads + 2  # The queries' parts, the keys and the values.
+        _turn_and_store[tokens // rows, parts](
             qkv,
             q_THD,
             keys,
@@ -76,8 +84,10 @@ class TritonKernels:
         return q_THD.flatten(1)
 
     def gate(self, gate_up: Tensor, activation: str) -> Tensor:
-        tokens, width = len(gate_up), gate_up.shape[1] // 2
-        gated, columns = gate_up.new_empty(tokens, width), min(triton.next_power_of_2(width), 512)
+        tokens = len(gate_up)
+        width = gate_up.shape[1] // 2
+        gated = gate_up.new_empty(tokens, width)
+        columns = min(triton.next_power_of_2(width), 512)
         rows = _rows_of(columns)
         _gate[tokens // rows, triton.cdiv(width, columns)](
             gate_up, gated, WIDTH=width, COLUMNS=columns, ROWS=rows, GELU=activation == "gelu_tanh"
@@ -89,21 +99,28 @@ def _launch_add_norm(
     x: Tensor, update: Tensor | None, update_norm: Norm | None, norm: Norm | None, out: Tensor
 ) -> None:
     """The tensors' rows all lie equally far apart, and a model's norms all have one epsilon."""
-    (tokens, width), either = x.shape, norm or update_norm
-    rows = _rows_of(room := triton.next_power_of_2(width))
+    tokens, width = x.shape
+    room = triton.next_power_of_2(width)
+    rows = _rows_of(room)
+    either = norm or update_norm
+    epsilon = either.epsilon if either else 0.0
     _add_norm[(tokens // rows,)](
         x,
         update,
-        update_norm and update_norm.gain,
-        norm and norm.gain,
+        _gain_of(update_norm),
+        _gain_of(norm),
         out,
-        either.epsilon if either else 0.0,
+        epsilon,
         E=width,
         E_ROOM=room,
         STRIDE=x.stride(0),
         ROWS=rows,
         num_warps=4 if room <= _BLOCK else 8,
     )
+
+
+def _gain_of(norm: Norm | None) -> Tensor | None:
+    return norm.gain if norm else None
 
 
 def _rows_of(width: int) -> int:

@@ -59,7 +59,8 @@ def can_record(backbone: Backbone) -> bool:
 
 def compile_layers(backbone: Backbone, backend: str = "inductor") -> None:
     """Fuses the elementwise work on each side of attention. The layers share their code, so it compiles once."""
-    for layer in next(child for child in backbone.body.children() if isinstance(child, nn.ModuleList)):
+    layers = next(child for child in backbone.body.children() if isinstance(child, nn.ModuleList))
+    for layer in layers:
         layer.compile(backend=backend, dynamic=True)
 
 
@@ -77,17 +78,19 @@ class VarlenAttention:
     ids: Tensor
     positions: Tensor
     slots: Tensor
-    paths: Tensor
+    key_slots: Tensor
     query_edges: Tensor
     key_edges: Tensor
     runs: Sequence[Run] = field(default=(), init=False)
 
     def __post_init__(self) -> None:
-        self.query_edges, self.key_edges = self.query_edges.int(), self.key_edges.int()
+        self.query_edges = self.query_edges.int()
+        self.key_edges = self.key_edges.int()
 
     @classmethod
     def of(cls, kernel: Kernel, runs: Sequence[Run], store: Store | None, device: torch.device) -> Self:
-        most_queries, most_keys = (max(map(len, column)) for column in _ids_and_paths(runs))
+        most_queries = max(len(run.ids) for run in runs)
+        most_keys = max(len(run.path) for run in runs)
         attention = cls(kernel, store, most_queries, most_keys, *to_device(_arrays(runs), device))
         attention.runs = runs
         return attention
@@ -98,33 +101,35 @@ class VarlenAttention:
 
     def __call__(self, layer: Layer, q_THD: Tensor, k_TGD: Tensor, v_TGD: Tensor) -> Tensor:
         # Under autocast, the rotation has left queries and keys in float32.
-        q_THD, k_TGD = q_THD.to(v_TGD.dtype), k_TGD.to(v_TGD.dtype)
+        q_THD = q_THD.to(v_TGD.dtype)
+        k_TGD = k_TGD.to(v_TGD.dtype)
         if q_THD.shape[-1] > _WIDEST_HEAD:
             return self._blocks(layer, q_THD, k_TGD, v_TGD)
         stored = keep(self.store, layer.number, self.slots, k_TGD, v_TGD)
-        k, v = (tensor.index_select(0, self.paths) for tensor in stored)
+        k, v = (tensor.index_select(0, self.key_slots) for tensor in stored)
         bounds = self.query_edges, self.key_edges, self.most_queries, self.most_keys
-        window = (layer.window - 1 if layer.window else -1, 0)
-        attend = partial(self.kernel, q_THD.contiguous(), k, v, *bounds, scale=layer.scale, window_size=window)
-        output: Tensor = attend() if layer.sinks is None else _with_sinks(attend, layer.sinks)
+        reach = layer.window - 1 if layer.window else -1
+        attend = partial(self.kernel, q_THD.contiguous(), k, v, *bounds, scale=layer.scale, window_size=(reach, 0))
+        if layer.sinks is not None:
+            return _with_sinks(attend, layer.sinks)
+        output: Tensor = attend()
         return output
 
 
 def _with_sinks(attend: Kernel, sinks_H: Tensor) -> Tensor:
     """Scales by the real keys' share of the weight. The kernel gives no gradient through that, so it cannot train."""
     output, log_totals_HT = attend(return_aux=AuxRequest(lse=True))
-    scaled: Tensor = (output * torch.sigmoid(log_totals_HT.T - sinks_H)[..., None]).to(output.dtype)
+    share_TH = torch.sigmoid(log_totals_HT.T - sinks_H)
+    scaled: Tensor = (output * share_TH[..., None]).to(output.dtype)
     return scaled
-
-
-def _ids_and_paths(runs: Sequence[Run]) -> tuple[list[Ints], list[Ints]]:
-    return [run.ids for run in runs], [run.path for run in runs]
 
 
 def _arrays(runs: Sequence[Run]) -> list[Ints]:
     """In the order of VarlenAttention's tensors."""
-    edges = (ints(np.cumsum([0, *map(len, column)])) for column in _ids_and_paths(runs))
-    return [*Columns.of(runs), np.concatenate([run.path for run in runs]), *edges]
+    key_slots = np.concatenate([run.path for run in runs])
+    query_edges = ints(np.cumsum([0, *(len(run.ids) for run in runs)]))
+    key_edges = ints(np.cumsum([0, *(len(run.path) for run in runs)]))
+    return [*Columns.of(runs), key_slots, query_edges, key_edges]
 
 
 class VarlenForward(StockForward):
@@ -142,8 +147,11 @@ class GraphedForward:
     name = "varlen+graphs"
 
     def __init__(self, eager: VarlenForward, capture: Capture[Tensor], sizes: Sequence[Size] = GRAPH_SIZES) -> None:
-        self._eager, self._capture, self._sizes = eager, capture, sizes
-        self.store, self._scratch = eager.store, eager.store.slots - 1
+        self._eager = eager
+        self._capture = capture
+        self._sizes = sizes
+        self.store = eager.store
+        self._scratch = eager.store.slots - 1
 
     @cached_property
     def _graphs(self) -> dict[Size, tuple[Tensor, Callable[[], Tensor]]]:
@@ -153,28 +161,32 @@ class GraphedForward:
             arrays = self._padded([Run(ints([0]), ints([self._scratch]))], size)
             [inputs] = to_device([np.concatenate(arrays)], self._eager.backbone.device)
             tensors = inputs.split([len(array) for array in arrays])
-            graphs[size] = inputs, self._capture(partial(self._eager.run, size.tokens, size.context, tensors))
+            replay = self._capture(partial(self._eager.run, size.tokens, size.context, tensors))
+            graphs[size] = inputs, replay
         return graphs
 
     def __call__(self, runs: Sequence[Run]) -> Tensor:
-        tokens, context = (sum(map(len, column)) for column in _ids_and_paths(runs))
+        tokens = sum(len(run.ids) for run in runs)
+        context = sum(len(run.path) for run in runs)
         for size, (inputs, replay) in reversed(self._graphs.items()):
             # The padding is one more run, of at least one token, with a key for each of its queries.
-            if 0 < size.tokens - tokens <= size.context - context and len(runs) < size.runs:
-                inputs.copy_(to_device([np.concatenate(self._padded(runs, size))], inputs.device)[0])
+            padding = size.tokens - tokens
+            if padding > 0 and context + padding <= size.context and len(runs) < size.runs:
+                [padded] = to_device([np.concatenate(self._padded(runs, size))], inputs.device)
+                inputs.copy_(padded)
                 return replay()[:tokens]
         return self._eager(runs)
 
     def _padded(self, runs: Sequence[Run], size: Size) -> list[Ints]:
-        ids, positions, slots, paths, query_edges, key_edges = _arrays(runs)
+        ids, positions, slots, key_slots, query_edges, key_edges = _arrays(runs)
         padding = size.tokens - len(ids)
         return [
             _extend(ids, size.tokens, 0),
             _extend(positions, size.tokens, 0),
             _extend(slots, size.tokens, self._scratch),
-            _extend(paths, size.context, self._scratch),
+            _extend(key_slots, size.context, self._scratch),
             _extend(query_edges, size.runs + 1, size.tokens),
-            _extend(key_edges, size.runs + 1, len(paths) + padding),
+            _extend(key_edges, size.runs + 1, len(key_slots) + padding),
         ]
 
 
