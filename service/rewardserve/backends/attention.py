@@ -50,29 +50,35 @@ class Columns(NamedTuple):
 
     @classmethod
     def of(cls, runs: Sequence[Run]) -> "Columns":
-        parts = [(run.ids, np.arange(run.start, len(run.path)), run.path[run.start :]) for run in runs]
-        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+        return cls(
+            ids=np.concatenate([run.ids for run in runs]),
+            positions=np.concatenate([np.arange(run.start, len(run.path)) for run in runs]),
+            slots=np.concatenate([run.path[run.start :] for run in runs]),
+        )
 
 
 class OnEachDevice:
     """For layers that lie on several devices, each of which needs its own copy of the batch's plan."""
 
     def __init__(self, make: Callable[[torch.device], Attention], first: torch.device) -> None:
-        self._on = cache(make)
-        self.ids, self.positions = self._on(first).ids, self._on(first).positions
+        self._attention_on = cache(make)
+        attention = self._attention_on(first)
+        self.ids = attention.ids
+        self.positions = attention.positions
 
     def __call__(self, layer: Layer, q_THD: Tensor, k_TGD: Tensor, v_TGD: Tensor) -> Tensor:
-        return self._on(q_THD.device)(layer, q_THD, k_TGD, v_TGD)
+        attention = self._attention_on(q_THD.device)
+        return attention(layer, q_THD, k_TGD, v_TGD)
 
 
 def pinned(array: NDArray[Any], device: torch.device) -> Tensor:
-    """In memory from which a copy does not make the host wait for a busy GPU."""
+    """The array as a host tensor. For a GPU it is pinned, so that copying it does not wait for the device."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
 def to_device(arrays: Sequence[NDArray[Any]], device: torch.device) -> Sequence[Tensor]:
-    """One copy for all."""
+    """The arrays as tensors on the device, sent in a single copy."""
     joined = pinned(np.concatenate(arrays), device).to(device, non_blocking=True)
     on_device: Sequence[Tensor] = joined.split([len(array) for array in arrays])
     return on_device
@@ -93,7 +99,8 @@ def _tree_attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     layer = Layer(module.layer_idx, scaling, sliding_window, softcap, s_aux)
-    return tree(layer, *(tensor[0].transpose(0, 1) for tensor in (query, key, value)))[None], None
+    q_THD, k_TGD, v_TGD = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    return tree(layer, q_THD, k_TGD, v_TGD)[None], None
 
 
 # Compiled layers stop at attention, whose plan is plain Python and new for each batch.

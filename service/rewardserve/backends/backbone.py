@@ -34,11 +34,17 @@ class Backbone(nn.Module):
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
-        places = set(getattr(model, "hf_device_map", {}).values())
-        self.offloaded = "disk" in places or places > {"cpu"}
+        placements = set(getattr(model, "hf_device_map", {}).values())
+        partly_on_cpu = "cpu" in placements and len(placements) > 1
+        self.offloaded = "disk" in placements or partly_on_cpu
         """Some weights did not fit on the devices, so it runs just as transformers has set it up."""
         self.whole = model.base_model is not model and linear_head(model) is None
-        self.body: Any = model if self.whole else getattr(model.base_model, "language_model", model.base_model)
+        """Whether `body` includes the head."""
+        self.body: Any
+        if self.whole:
+            self.body = model
+        else:
+            self.body = getattr(model.base_model, "language_model", model.base_model)
         self.config = self.body.config.get_text_config()
         self._plain_implementation = self.body.config._attn_implementation
         self.packed = False
@@ -46,7 +52,9 @@ class Backbone(nn.Module):
         """What `forward` attends with, once it is packed."""
         self.abilities = Abilities() if self.offloaded else abilities_of(self.config.model_type)
         self.packable = self.abilities.shares_prefixes and not self.whole
-        self.is_recurrent = self.packable and adapt_delta_nets(self.body)
+        self.is_recurrent = False
+        if self.packable:
+            self.is_recurrent = adapt_delta_nets(self.body)
 
     @property
     def device(self) -> torch.device:
@@ -64,12 +72,15 @@ class Backbone(nn.Module):
     @cached_property
     def devices(self) -> list[torch.device]:
         """In the layers' order."""
-        weights = [] if self.offloaded else self.body.parameters()
-        return list(dict.fromkeys([self.device, *(weight.device for weight in weights)]))
+        if self.offloaded:
+            return [self.device]
+        weight_devices = [weight.device for weight in self.body.parameters()]
+        return list(dict.fromkeys([self.device, *weight_devices]))
 
     @cached_property
     def survey(self) -> Survey:
-        survey, was_packed = Survey(self.device), self.packed
+        survey = Survey(self.device)
+        was_packed = self.packed
         try:
             self.pack(True)
             with torch.no_grad():
@@ -90,9 +101,9 @@ class Backbone(nn.Module):
         """[all items' positions, features], with nothing kept between calls."""
         if not self.packed:
             return torch.cat(self.run_padded(items))
-        runs, paths = fold([item.needed_ids for item in items])
-        read = [path[item.positions] for item, path in zip(items, paths, strict=True)]
-        [rows] = to_device([np.concatenate(read)], self.device)
+        runs, item_slots = fold([item.needed_ids for item in items])
+        read_slots = [slots[item.positions] for item, slots in zip(items, item_slots, strict=True)]
+        [rows] = to_device([np.concatenate(read_slots)], self.device)
         return self.run_tree(runs, self.attention).index_select(0, rows)
 
     def run_tree(self, runs: Sequence[Run], attention: MakeAttention, store: Store | None = None) -> Tensor:
@@ -105,7 +116,9 @@ class Backbone(nn.Module):
 
     def run_packed(self, batch: Attention, recurrence: Recurs | None = None) -> Tensor:
         """[tokens, features]"""
-        inputs: dict[str, Any] = {"recurrence": recurrence} if recurrence else {}
+        inputs: dict[str, Any] = {}
+        if recurrence:
+            inputs["recurrence"] = recurrence
         if getattr(self.config, "hidden_size_per_layer_input", 0):  # Each of its layers has embeddings of its own.
             inputs["input_ids"] = batch.ids[None]
         else:  # Given ids, GPT-2 looks through them for padding, which makes the host wait for the device.
@@ -116,14 +129,16 @@ class Backbone(nn.Module):
 
     def run_padded(self, items: Sequence[Rendered]) -> list[Tensor]:
         """[positions, features] for each item. Padding goes on the right, where it moves no position."""
-        inputs = {
+        inputs: dict[str, Any] = {
             "input_ids": self._pad([item.ids for item in items], getattr(self.config, "pad_token_id", None)),
             "attention_mask": self._pad([np.ones_like(item.ids) for item in items]),
         }
-        if type_ids := [item.type_ids for item in items if item.type_ids is not None]:
+        type_ids = [item.type_ids for item in items if item.type_ids is not None]
+        if type_ids:
             inputs["token_type_ids"] = self._pad(type_ids)
-        no_cache = {"use_cache": False} if getattr(self.config, "use_cache", False) else {}
-        output = self.body(**inputs, **no_cache)
+        if getattr(self.config, "use_cache", False):
+            inputs["use_cache"] = False
+        output = self.body(**inputs)
         features: Tensor = output.logits if self.whole else output.last_hidden_state
         if features.ndim == 2:  # A whole sequence classifier has chosen its own position.
             return list(features.split(1))
@@ -135,4 +150,5 @@ class Backbone(nn.Module):
         return output.last_hidden_state[0, -1:], output.past_key_values
 
     def _pad(self, rows: list[Ints], value: int | None = None) -> Tensor:
-        return pad_sequence([torch.tensor(row) for row in rows], True, value or 0).to(self.device)
+        tensors = [torch.tensor(row) for row in rows]
+        return pad_sequence(tensors, batch_first=True, padding_value=value or 0).to(self.device)

@@ -1,6 +1,7 @@
 """Tree attention as a few dense blocks. It works on any device, and under autograd."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,11 +15,17 @@ from rewardserve.backends.store import Store, keep
 from rewardserve.backends.tree import Run
 
 # Taller blocks waste more scores above the diagonal, and make fewer calls. On a GPU, calls are what costs.
-_CPU_TILING, _GPU_TILING = Tiling(rows=256, call_cost=2**13), Tiling(rows=2048, call_cost=2**20)
+_CPU_TILING = Tiling(rows=256, call_cost=2**13)
+_GPU_TILING = Tiling(rows=2048, call_cost=2**20)
 # Below this many scores, SDPA's one call beats oneDNN's calls for each head. Without AVX-512, it always does.
 _ONEDNN_SCORES = 20_000
 
-_Plan = list[tuple[Tensor, list[tuple[slice, slice, Tensor]]]]
+
+class _DeviceGroup(NamedTuple):
+    key_rows: Tensor
+    """The rows of [slots * G, D] that give the group's keys, head by head."""
+    blocks: list[tuple[slice, slice, Tensor]]
+    """Each block's rows, columns and mask."""
 
 
 class BlockAttention:
@@ -26,55 +33,73 @@ class BlockAttention:
 
     def __init__(self, runs: Sequence[Run], store: Store | None, device: torch.device) -> None:
         self.ids, self.positions, self._slots = to_device(Columns.of(runs), device)
-        self._runs, self._store = runs, store
-        self._plans: dict[tuple[int | None, int], _Plan] = {}
+        self._runs = runs
+        self._store = store
+        self._plans: dict[tuple[int | None, int], list[_DeviceGroup]] = {}
 
     def __call__(self, layer: Layer, q_THD: Tensor, k_TGD: Tensor, v_TGD: Tensor) -> Tensor:
         _, heads, width = k_TGD.shape
-        if (kind := (layer.window, heads)) not in self._plans:
-            self._plans[kind] = self._plan(*kind, v_TGD)
+        kind = (layer.window, heads)
+        if kind not in self._plans:
+            self._plans[kind] = self._plan(layer.window, heads, like=v_TGD)
         stored = keep(self._store, layer.number, self._slots, k_TGD, v_TGD)
         keys, values = (tensor.reshape(-1, width) for tensor in stored)
         outputs = []
-        for index, blocks in self._plans[kind]:
-            k_GCD, v_GCD = (tensor.index_select(0, index).view(heads, -1, width) for tensor in (keys, values))
+        for key_rows, blocks in self._plans[kind]:
+            k_GCD, v_GCD = (tensor.index_select(0, key_rows).view(heads, -1, width) for tensor in (keys, values))
             for rows, columns, mask in blocks:
                 outputs.append(_attend(layer, q_THD[rows], k_GCD[:, columns], v_GCD[:, columns], mask))
         return torch.cat(outputs)
 
-    def _plan(self, window: int | None, heads: int, like: Tensor) -> _Plan:
-        """For each group, the rows of [slots * G, D] that give its keys head by head, and its blocks."""
+    def _plan(self, window: int | None, heads: int, like: Tensor) -> list[_DeviceGroup]:
+        """The batch's groups, on the device of `like`, with masks of its type."""
+        tiling = _CPU_TILING if like.is_cpu else _GPU_TILING
         plan = []
-        for slots, blocks in plan_groups(self._runs, window, _CPU_TILING if like.is_cpu else _GPU_TILING):
-            [index] = to_device([(slots * heads + np.arange(heads)[:, None]).ravel()], like.device)
-            masks = (np.where(block.hidden, np.float32("-inf"), np.float32(0)) for block in blocks)
-            tensors = (torch.from_numpy(mask).to(like, non_blocking=True) for mask in masks)
-            plan.append((index, [(b.rows, b.columns, mask) for b, mask in zip(blocks, tensors, strict=True)]))
+        for group in plan_groups(self._runs, window, tiling):
+            key_rows_GC = group.slots * heads + np.arange(heads)[:, None]
+            [key_rows] = to_device([key_rows_GC.ravel()], like.device)
+            blocks = []
+            for rows, columns, hidden in group.blocks:
+                mask = np.where(hidden, np.float32("-inf"), np.float32(0))
+                blocks.append((rows, columns, torch.from_numpy(mask).to(like, non_blocking=True)))
+            plan.append(_DeviceGroup(key_rows, blocks))
         return plan
 
 
 def _attend(layer: Layer, q_NHD: Tensor, k_GCD: Tensor, v_GCD: Tensor, mask: Tensor) -> Tensor:
     """`mask` is added to the scores of the last keys."""
+    score_count = len(q_NHD) * k_GCD.shape[1]
+    if onednn.AVX512 and score_count >= _ONEDNN_SCORES and onednn.suits(q_NHD):
+        return _attend_by_key_head(onednn.linear, layer, q_NHD, k_GCD, v_GCD, mask)
+    if layer.softcap or layer.sinks is not None:  # SDPA has neither.
+        return _attend_by_key_head(functional.linear, layer, q_NHD, k_GCD, v_GCD, mask)
     unmasked = k_GCD.shape[1] - mask.shape[1]
-    if onednn.AVX512 and len(q_NHD) * k_GCD.shape[1] >= _ONEDNN_SCORES and onednn.suits(q_NHD):
-        linear: Callable[[Tensor, Tensor], Tensor] = onednn.linear
-    elif layer.softcap or layer.sinks is not None:  # SDPA has neither.
-        linear = functional.linear
-    else:
-        q, full_mask = q_NHD.transpose(0, 1)[None], functional.pad(mask, (unmasked, 0))
-        return functional.scaled_dot_product_attention(
-            q, k_GCD[None], v_GCD[None], full_mask, scale=layer.scale, enable_gqa=True
-        )[0].transpose(0, 1)
+    full_mask = functional.pad(mask, (unmasked, 0))
+    q_HND = q_NHD.transpose(0, 1)
+    output = functional.scaled_dot_product_attention(
+        q_HND[None], k_GCD[None], v_GCD[None], full_mask, scale=layer.scale, enable_gqa=True
+    )
+    return output[0].transpose(0, 1)
+
+
+def _attend_by_key_head(
+    linear: Callable[[Tensor, Tensor], Tensor], layer: Layer, q_NHD: Tensor, k_GCD: Tensor, v_GCD: Tensor, mask: Tensor
+) -> Tensor:
+    key_heads = len(k_GCD)
+    unmasked = k_GCD.shape[1] - mask.shape[1]
     outputs = []
-    for group, q in enumerate(q_NHD.chunk(len(k_GCD), dim=1)):
-        scores = linear(q * layer.scale, k_GCD[group])
+    for key_head, q in enumerate(q_NHD.chunk(key_heads, dim=1)):
+        scores = linear(q * layer.scale, k_GCD[key_head])
         if layer.softcap:
             scores = torch.tanh(scores / layer.softcap) * layer.softcap
         scores[..., unmasked:] += mask[:, None]
-        if layer.sinks is None:
-            weights = torch.softmax(scores, -1, out=None if scores.requires_grad else scores)
+        if layer.sinks is not None:
+            sinks = layer.sinks.chunk(key_heads)[key_head].to(scores.dtype)
+            sink_scores = sinks[:, None].expand(len(q), -1, 1)
+            weights = torch.cat([scores, sink_scores], dim=-1).softmax(-1)[..., :-1]
+        elif scores.requires_grad:
+            weights = torch.softmax(scores, -1)
         else:
-            sinks = layer.sinks.chunk(len(k_GCD))[group].to(scores.dtype)[:, None].expand(len(q), -1, 1)
-            weights = torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1]
-        outputs.append(linear(weights, v_GCD[group].T))
+            weights = torch.softmax(scores, -1, out=scores)
+        outputs.append(linear(weights, v_GCD[key_head].T))
     return torch.cat(outputs, dim=1)

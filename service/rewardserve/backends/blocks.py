@@ -4,6 +4,7 @@ Short runs are grouped, since a call costs more than the scores that they would 
 Long runs are cut into blocks of rows, each of which leaves out the keys that none of its rows can see.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -45,40 +46,65 @@ def plan_groups(runs: Sequence[Run], window: int | None, tiling: Tiling) -> Iter
 
 
 def _neighbours(runs: Sequence[Run], tiling: Tiling) -> Iterator[tuple[list[Run], int]]:
-    """The runs of each group, and how many slots all their paths start with."""
-    members, rows, shared, lengths = [runs[0]], len(runs[0].ids), len(runs[0].path), len(runs[0].path)
+    """The runs of each group, and how many slots all of them start with."""
+    members = [runs[0]]
+    rows = len(runs[0].ids)
+    shared = len(runs[0].path)
+    total_context = len(runs[0].path)
     for run in runs[1:]:
         still_shared = common_prefix(members[0].path[:shared], run.path)
-        apart = rows * (lengths - (len(members) - 1) * shared) + len(run.ids) * len(run.path)
-        together = (rows + len(run.ids)) * (lengths + len(run.path) - len(members) * still_shared)
-        if rows + len(run.ids) > tiling.rows or together > apart + tiling.call_cost:
+        # A group holds the slots that its runs share only once.
+        keys = total_context - (len(members) - 1) * shared
+        keys_together = total_context + len(run.path) - len(members) * still_shared
+        rows_together = rows + len(run.ids)
+        scores_apart = rows * keys + len(run.ids) * len(run.path)
+        scores_together = rows_together * keys_together
+        if rows_together > tiling.rows or scores_together > scores_apart + tiling.call_cost:
             yield members, shared
-            members, rows, lengths, still_shared = [], 0, 0, len(run.path)
-        members.append(run)
-        rows, shared, lengths = rows + len(run.ids), still_shared, lengths + len(run.path)
+            members = [run]
+            rows = len(run.ids)
+            shared = len(run.path)
+            total_context = len(run.path)
+        else:
+            members.append(run)
+            rows = rows_together
+            shared = still_shared
+            total_context += len(run.path)
     yield members, shared
 
 
 def _group(runs: list[Run], shared: int, first_row: int, window: int | None, most_rows: int) -> Group:
+    """Its keys are the `shared` slots and then the rest of each run's, so a shared key's column is its position."""
     slots = np.concatenate([runs[0].path[:shared], *(run.path[shared:] for run in runs)])
-    key_places = np.concatenate([np.arange(shared), *(np.arange(shared, len(run.path)) for run in runs)])
+    key_positions = np.concatenate([np.arange(shared), *(np.arange(shared, len(run.path)) for run in runs)])
     key_runs = np.repeat(np.arange(_EVERY_RUN, len(runs)), [shared, *(len(run.path) - shared for run in runs)])
-    row_places = np.concatenate([np.arange(run.start, len(run.path)) for run in runs])
+    row_positions = np.concatenate([np.arange(run.start, len(run.path)) for run in runs])
     row_runs = np.repeat(np.arange(len(runs)), [len(run.ids) for run in runs])
 
-    blocks, count = [], -(-len(row_places) // most_rows)
-    for n in range(count):
-        top, bottom = n * len(row_places) // count, (n + 1) * len(row_places) // count
-        places = row_places[top:bottom, None]
-        earliest, latest = int(places.min()), int(places.max())
-        # Among the shared slots, a column's number is its place.
-        first = min(shared, max(0, earliest - window + 1)) if window else 0
-        last = latest + 1 if len(runs) == 1 else len(slots)
-        masked = slice(first if window and latest >= window else min(shared, earliest), last)
-        hidden = key_places[masked] > places
+    blocks = []
+    for top, bottom in _even_parts(len(row_positions), most_rows):
+        positions = row_positions[top:bottom, None]
+        earliest = int(positions.min())
+        latest = int(positions.max())
+        first_column = 0
+        first_masked = min(shared, earliest)
+        if window and latest >= window:
+            first_column = min(shared, max(0, earliest - window + 1))
+            first_masked = first_column
+        end_column = latest + 1 if len(runs) == 1 else len(slots)
+        masked = slice(first_masked, end_column)
+
+        hidden = key_positions[masked] > positions
         if len(runs) > 1:
             hidden |= (key_runs[masked] != _EVERY_RUN) & (key_runs[masked] != row_runs[top:bottom, None])
         if window:
-            hidden |= key_places[masked] <= places - window
-        blocks.append(Block(slice(first_row + top, first_row + bottom), slice(first, last), hidden))
+            hidden |= key_positions[masked] <= positions - window
+        rows = slice(first_row + top, first_row + bottom)
+        blocks.append(Block(rows, slice(first_column, end_column), hidden))
     return Group(slots, blocks)
+
+
+def _even_parts(rows: int, most_rows: int) -> list[tuple[int, int]]:
+    """The start and the end of each of the fewest parts that hold the rows."""
+    count = math.ceil(rows / most_rows)
+    return [(part * rows // count, (part + 1) * rows // count) for part in range(count)]

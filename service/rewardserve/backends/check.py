@@ -25,7 +25,7 @@ CHECK_SLOTS = 1024
 """The checks use no more of a store than this."""
 # Of the features' size: a few units in the type's last place, or for float32, what we promise.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.int8: 2e-1}
-# With no float32 reference, both sides round.
+# Multiplies the tolerance where there is no float32 reference, since both sides then round.
 _BOTH_ROUNDED = 3
 MOST_FOR_EXPERTS = 0.3
 """Of the features' size. If more were allowed for tokens that change their experts, a wrong kernel could pass."""
@@ -35,9 +35,12 @@ _LONGEST_PROBE = CHECK_SLOTS // 4
 def probe_items(tokenizer: TokenizersBackend, max_length: int, device: torch.device) -> list[Rendered]:
     """Inputs that share a prefix and differ in length, read at every token."""
     texts = [f"{probe.prompt} {probe.completion}" for probe in PROBES]
-    # On a CPU the long one would cost a tenth of the start. On a GPU it spans several of the kernels' blocks.
-    texts = texts[1:4] + ([] if device.type == "cpu" else ["\n\n".join(texts)])
-    sequences = [ints(tokenizer(text)["input_ids"][: min(max_length, _LONGEST_PROBE)]) for text in texts]
+    chosen = texts[1:4]
+    # On a CPU a long one would cost a tenth of the start. On a GPU it spans several of the kernels' blocks.
+    if device.type != "cpu":
+        chosen.append("\n\n".join(texts))
+    limit = min(max_length, _LONGEST_PROBE)
+    sequences = [ints(tokenizer(text)["input_ids"][:limit]) for text in chosen]
     return [Rendered(ids, np.arange(len(ids))) for ids in sequences]
 
 
@@ -47,23 +50,25 @@ class ParityCheck:
     @torch.no_grad()
     def __init__(self, backbone: Backbone, tokenizer: TokenizersBackend, max_length: int) -> None:
         self._items = probe_items(tokenizer, max_length, backbone.device)
-        self._dtype, self._expected = backbone.dtype, self._one_by_one(backbone)
+        self._dtype = backbone.dtype
+        self._expected = self._one_by_one(backbone)
         self._allowance = 0.0
         if backbone.dtype == torch.float32:
             return
-        if backbone.packable and all(
-            weight.dtype in (backbone.dtype, torch.float32) for weight in backbone.parameters()
-        ):
-            with _in_float32(backbone):
-                rounded, self._expected = self._expected, self._one_by_one(backbone)
-            # Some models are more sensitive than others, and transformers' own rounding shows by how much.
-            self._allowance = 2 * float(np.nan_to_num(self._gap(rounded), posinf=0))
-            if backbone.has_experts:
-                with jostled(backbone, backbone.dtype):
-                    moved = float(np.nan_to_num(self._gap(self._one_by_one(backbone))))
-                self._allowance = max(self._allowance, min(moved, MOST_FOR_EXPERTS))
-        else:
+        if not _can_run_in_float32(backbone):
             self._allowance = _BOTH_ROUNDED * _TOLERANCE[backbone.dtype]
+            return
+        rounded = self._expected
+        with _in_float32(backbone):
+            self._expected = self._one_by_one(backbone)
+        # Some models are more sensitive than others, and transformers' own rounding shows by how much.
+        rounding_gap = float(np.nan_to_num(self._gap(rounded), posinf=0))
+        self._allowance = 2 * rounding_gap
+        if backbone.has_experts:
+            with jostled(backbone, backbone.dtype):
+                jostled_features = self._one_by_one(backbone)
+            routing_gap = float(np.nan_to_num(self._gap(jostled_features)))
+            self._allowance = max(self._allowance, min(routing_gap, MOST_FOR_EXPERTS))
 
     @torch.no_grad()
     def passes(
@@ -88,12 +93,14 @@ class ParityCheck:
     def passes_packed(self, forward: Forward, quantized: bool = False) -> bool:
         def in_two_batches(items: Sequence[Rendered]) -> Tensor:
             """The second reads what the first left in the store."""
-            runs, paths = fold([item.ids for item in items])
-            runs[0] = runs[0]._replace(forks=[run.start for run in runs[1:]])
-            features = torch.cat([forward(part).clone() for part in (runs[:1], runs[1:]) if part])
-            return features[torch.from_numpy(np.concatenate(paths))]
+            runs, item_slots = fold([item.ids for item in items])
+            first, *rest = runs
+            batches = [[first._replace(forks=[run.start for run in rest])], rest]
+            features = torch.cat([forward(batch).clone() for batch in batches if batch])
+            return features[torch.from_numpy(np.concatenate(item_slots))]
 
-        return self.passes(forward.name, in_two_batches, torch.int8 if quantized else forward.store.dtype)
+        dtype = torch.int8 if quantized else forward.store.dtype
+        return self.passes(forward.name, in_two_batches, dtype)
 
     def heads_agree(self, plain: Heads, ours: Callable[[Tensor], Tensor]) -> bool:
         features = self._expected.to(plain.device)
@@ -106,16 +113,21 @@ class ParityCheck:
 
     def same_bits(self, begin: Callable[[Sequence[Run]], Callable[[], Floats]], sizes: Sequence[int]) -> bool:
         """Whether one input's outputs are the same alone, in chunks, and at every place in batches of these sizes."""
+
+        def outputs_of(runs: Sequence[Run]) -> Floats:
+            wait = begin(runs)
+            return wait()
+
         ids = self._items[-1].ids
-        path = np.arange(len(ids))
-        alone = begin([Run(ids, path)])()
+        slots = np.arange(len(ids))
+        alone = outputs_of([Run(ids, slots)])
         cuts = sorted({0, 1, len(ids) // 3, len(ids) - 1, len(ids)})
-        chunks = [begin([Run(ids[start:end], path[:end])])() for start, end in pairwise(cuts)]
+        chunks = [outputs_of([Run(ids[start:end], slots[:end])]) for start, end in pairwise(cuts)]
         same = np.array_equal(np.concatenate(chunks), alone)
         for size in sizes:
-            # The copies share their slots, into which they all write the same.
+            # Copies of the input fill the batch. They share their slots, into which they all write the same.
             lengths = [min(len(ids), size - start) for start in range(0, size, len(ids))]
-            outputs = begin([Run(ids[:length], path[:length]) for length in lengths])()
+            outputs = outputs_of([Run(ids[:length], slots[:length]) for length in lengths])
             same = same and np.array_equal(outputs, np.concatenate([alone[:length] for length in lengths]))
         if not same:
             log.warning("on this device, a score's last digits depend on its batch")
@@ -125,7 +137,9 @@ class ParityCheck:
         return torch.cat([backbone([item]) for item in self._items]).float().cpu()
 
     def _gap(self, features: Tensor) -> float:
-        return float((features.float().cpu() - self._expected).norm() / self._expected.norm())
+        """The error, as a share of the expected features' size."""
+        error = features.float().cpu() - self._expected
+        return float(error.norm() / self._expected.norm())
 
 
 def jostled(backbone: Backbone, dtype: torch.dtype) -> RemovableHandle:
@@ -140,17 +154,26 @@ def jostled(backbone: Backbone, dtype: torch.dtype) -> RemovableHandle:
     return hook
 
 
+def _can_run_in_float32(backbone: Backbone) -> bool:
+    plain_dtypes = (backbone.dtype, torch.float32)
+    return backbone.packable and all(weight.dtype in plain_dtypes for weight in backbone.parameters())
+
+
 @contextmanager
 def _in_float32(backbone: Backbone) -> Iterator[None]:
     """Widens each module only while it runs, since the whole model may not fit in float32."""
-    own_types = {weight: weight.dtype for weight in backbone.parameters()}
+    original_dtypes = {weight: weight.dtype for weight in backbone.parameters()}
 
-    def cast(module: nn.Module, wide: bool) -> None:
+    def widen(module: nn.Module, *_: object) -> None:
         for weight in module.parameters(recurse=False):
-            weight.data = weight.data.to(torch.float32 if wide else own_types[weight])
+            weight.data = weight.data.to(torch.float32)
+
+    def restore(module: nn.Module, *_: object) -> None:
+        for weight in module.parameters(recurse=False):
+            weight.data = weight.data.to(original_dtypes[weight])
 
     with ExitStack() as hooks:
         for module in backbone.modules():
-            hooks.enter_context(module.register_forward_pre_hook(lambda module, _: cast(module, True)))
-            hooks.enter_context(module.register_forward_hook(lambda module, *_: cast(module, False), always_call=True))
+            hooks.enter_context(module.register_forward_pre_hook(widen))
+            hooks.enter_context(module.register_forward_hook(restore, always_call=True))
         yield

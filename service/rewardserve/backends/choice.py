@@ -37,27 +37,36 @@ Backend = PackedBackend | PaddedBackend
 def choose_backend(
     weights: Weights, heads: Heads, budgets: Budgets, calibration: int8.Calibration | None = None
 ) -> Backend:
-    """With a `calibration`, the products are quantized. Whatever goes wrong in tuning only costs its path."""
-    ways: list[tuple[torch.dtype, Callable[[_Attempt], Backend | None]]]
-    ways = [(dtype, _Attempt.fused) for dtype in weights.fused_dtypes]
+    """With a `calibration`, the products are quantized. If tuning fails in any way, the next backend is tried."""
+
+    def attempt(dtype: torch.dtype) -> _Attempt:
+        backbone, check = weights.take(dtype)
+        return _Attempt(backbone, check, weights, heads, budgets, calibration)
+
+    candidates: list[tuple[torch.dtype, Callable[[_Attempt], Backend | None]]]
+    candidates = [(dtype, _Attempt.fused) for dtype in weights.fused_dtypes]
     if weights.backbone.abilities.runs_unpadded and len(weights.backbone.devices) == 1:
-        ways.append((weights.stock_dtype, _Attempt.unpadded))
-    ways.append((weights.stock_dtype, _Attempt.tuned))
-    for dtype, way in ways:
+        candidates.append((weights.stock_dtype, _Attempt.unpadded))
+    candidates.append((weights.stock_dtype, _Attempt.tuned))
+    for dtype, build in candidates:
         try:
-            if backend := way(_Attempt(*weights.take(dtype), weights, heads, budgets, calibration)):
-                return backend
+            backend = build(attempt(dtype))
         except SetupError:
             raise
         except Exception as error:
-            log.warning("the %s layers failed in %s, and are not used: %s", way.__name__, dtype, error)
+            log.warning("the %s layers failed in %s, and are not used: %s", build.__name__, dtype, error)
+            continue
+        if backend:
+            return backend
     if calibration:
         raise SetupError(f"{weights.folder.source}: quantized, it is too far from the plain forward")
-    return _Attempt(*weights.take(weights.stock_dtype), weights, heads, budgets, None).untouched()
+    return attempt(weights.stock_dtype).untouched()
 
 
 @dataclass
 class _Attempt:
+    """One try at a backend, on an untouched backbone. It gives None if the result fails the check."""
+
     backbone: Backbone
     check: ParityCheck
     weights: Weights
@@ -67,12 +76,13 @@ class _Attempt:
 
     def fused(self) -> Backend | None:
         """Our own layer."""
-        store, on_triton = self._store(), self.weights.on_triton
+        store = self._store()
+        on_triton = self.weights.on_triton
         positions = min(self.weights.folder.max_length, store.slots)
         decoder = FusedDecoder(self.backbone, positions, paired_channels=not on_triton)
         if not on_triton:
             self._tune_products(decoder, decoder.embeddings, lambda: CpuForward(decoder, store))
-        unmapped(nn.ModuleList([decoder, self.backbone]))  # Only now, since tuning has replaced most of them.
+        unmapped(nn.ModuleList([decoder, self.backbone]))  # Only now, since tuning has replaced most of the weights.
         backend = self._on_triton(decoder, store) if on_triton else self._on_cpu(decoder, store)
         if backend and backend.wide and not self.check.passes_packed(backend.wide):
             return None
@@ -85,7 +95,10 @@ class _Attempt:
         bert.fuse_layers(backbone.body.base_model)
         self._tune_products(backbone.body, backbone.body.get_input_embeddings(), self._blocks)
         unmapped(backbone)
-        for kernel in [varlen.flash_kernel(), None] if varlen.has_flash_kernel(backbone) else [None]:
+        kernels: list[varlen.Kernel | None] = [None]
+        if varlen.has_flash_kernel(backbone):
+            kernels.insert(0, varlen.flash_kernel())
+        for kernel in kernels:
             backend = UnpaddedBackend(backbone, self.heads, kernel=kernel)
             if self.check.passes("unpadded", backend.features):
                 return backend
@@ -103,39 +116,51 @@ class _Attempt:
         return self._packed() if backbone.packable else self._padded()
 
     def untouched(self) -> Backend:
+        """transformers' own layers as they are. The last resort runs each item alone, and needs no check."""
         unmapped(self.backbone)
         return self._packed() or self._padded() or PaddedBackend(self.backbone, self.heads, alone=True)
 
     def _on_cpu(self, decoder: FusedDecoder, store: Store) -> PackedBackend | None:
         forward = CpuForward(decoder, store)
-        wide = CpuForward(decoder, store.view(WIDE)) if store.dtype == torch.float16 else None
-        return PackedBackend(forward, self.heads, wide, fused=True) if self._passes(forward) else None
+        wide = None
+        if store.dtype == torch.float16:
+            wide = CpuForward(decoder, store.view(WIDE))
+        if not self._passes(forward):
+            return None
+        return PackedBackend(forward, self.heads, wide, fused=True)
 
     def _on_triton(self, decoder: FusedDecoder, store: Store) -> PackedBackend | None:
-        # Late, since only a GPU's torch brings Triton.
-        from rewardserve.backends.cuda import forward as fused
+        # Imported late, since only a GPU's torch brings Triton.
+        from rewardserve.backends.cuda.forward import GraphedTritonForward, TritonForward, fix_the_order_of_products
         from rewardserve.backends.cuda.heads import in_fixed_order
 
         if self.backbone.device.type == "cuda":
-            fused.fix_the_order_of_products()
-        eager = fused.TritonForward(decoder, store, self.budgets)
+            fix_the_order_of_products()
+        eager = TritonForward(decoder, store, self.budgets)
         if not self._passes(eager):
             return None
         forward: Forward = eager
         if len(store.devices) == 1:  # A graph lies on one device.
-            record = partial(fused.GraphedTritonForward, eager, self.budgets)
-            forward = self._graphed(eager, lambda: record(graphs.graph_capture()))
-        wide = fused.TritonForward(decoder, store.view(WIDE), self.budgets) if store.dtype == torch.float16 else None
+            forward = self._graphed(eager, lambda: GraphedTritonForward(eager, self.budgets, graphs.graph_capture()))
+        wide = None
+        if store.dtype == torch.float16:
+            wide = TritonForward(decoder, store.view(WIDE), self.budgets)
         backend = PackedBackend(forward, in_fixed_order(self.heads), wide, fused=True)
         if not self.check.heads_agree(self.heads, backend.heads):
             return None
-        start = backend.start
-        if self.heads.writes:  # A judge's head is too large to read at every token of every size.
-            start = replace(backend, heads=lambda features: features[:, :8].float().clone()).start
-        backend.batch_invariant = self.check.same_bits(start, eager.sizes)
-        if wide and backend.batch_invariant:  # It has no graphs and is seldom used, so a few sizes will do.
-            backend.batch_invariant = self.check.same_bits(partial(start, wide=True), eager.sizes[::8])
+        backend.batch_invariant = self._is_batch_invariant(backend, eager.sizes)
         return backend
+
+    def _is_batch_invariant(self, backend: PackedBackend, sizes: list[int]) -> bool:
+        if self.heads.writes:
+            # A judge's head is too large to read at every token of every size, so a few features stand in for it.
+            backend = replace(backend, heads=lambda features: features[:, :8].float().clone())
+        if not self.check.same_bits(backend.start, sizes):
+            return False
+        if not backend.wide:
+            return True
+        # The wide forward has no graphs and is seldom used, so a few sizes will do.
+        return self.check.same_bits(partial(backend.start, wide=True), sizes[::8])
 
     def _packed(self) -> PackedBackend | None:
         if not self.backbone.packable:
@@ -156,7 +181,9 @@ class _Attempt:
         return None
 
     def _padded(self) -> PaddedBackend | None:
-        return PaddedBackend(self.backbone, self.heads) if self.check.passes("padded", self.backbone) else None
+        if not self.check.passes("padded", self.backbone):
+            return None
+        return PaddedBackend(self.backbone, self.heads)
 
     def _graphed(self, eager: Forward, record: Callable[[], Forward]) -> Forward:
         try:
@@ -164,7 +191,9 @@ class _Attempt:
         except Exception as error:
             log.warning("the %s+graphs path cannot be recorded, and is not used: %s", eager.name, error)
             return eager
-        return graphed if self._passes(graphed) else eager
+        if not self._passes(graphed):
+            return eager
+        return graphed
 
     def _tune_products(self, model: nn.Module, embeddings: Any, make_forward: Callable[[], Forward]) -> None:
         if self.calibration:

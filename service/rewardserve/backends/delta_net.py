@@ -31,22 +31,35 @@ class _DeltaRule:
     """A token's inputs are its query, key and value before the convolution, and then its two gates."""
 
     def __init__(self, net: Any) -> None:
-        self.net, self.number, self._history = net, net.layer_idx, net.conv_kernel_size - 1
+        self.net = net
+        self.number = net.layer_idx
+        self._history = net.conv_kernel_size - 1
         self._activation = ACT2FN[net.activation]
 
     def __call__(self, x_BLC: Tensor, lengths_B: Tensor, states: State | None) -> tuple[Tensor, State]:
-        net, places = self.net, torch.arange(x_BLC.shape[1] + self._history, device=x_BLC.device)
+        net = self.net
+        positions = torch.arange(x_BLC.shape[1] + self._history, device=x_BLC.device)
         qkv, write, forget = x_BLC.split([net.conv_dim, net.num_v_heads, net.num_v_heads], dim=-1)
-        memory, latest = states or (None, qkv.new_zeros(len(qkv), self._history, net.conv_dim))
+        if states:
+            memory, latest = states
+        else:
+            memory = None
+            latest = qkv.new_zeros(len(qkv), self._history, net.conv_dim)
         qkv = torch.cat([latest, qkv], dim=1)
-        latest = qkv.take_along_dim((lengths_B[:, None] + places[: self._history])[..., None], dim=1)
+        latest_positions = lengths_B[:, None] + positions[: self._history]
+        latest = qkv.take_along_dim(latest_positions[..., None], dim=1)
+
         q, k, v = self._convolved(qkv).split([net.key_dim, net.key_dim, net.value_dim], dim=-1)
-        q, k = (each.unflatten(-1, (net.num_k_heads, -1)) for each in (q, k))
-        if (sharing := net.num_v_heads // net.num_k_heads) > 1:
-            q, k = (each.repeat_interleave(sharing, dim=2) for each in (q, k))
+        q = q.unflatten(-1, (net.num_k_heads, -1))
+        k = k.unflatten(-1, (net.num_k_heads, -1))
+        sharing = net.num_v_heads // net.num_k_heads
+        if sharing > 1:
+            q = q.repeat_interleave(sharing, dim=2)
+            k = k.repeat_interleave(sharing, dim=2)
         # Padding neither writes nor decays, and so leaves the memory as it is.
-        real = (places[: x_BLC.shape[1]] < lengths_B[:, None])[..., None]
-        outputs, memory = sys.modules[type(net).__module__].torch_chunk_gated_delta_rule(
+        real = (positions[: x_BLC.shape[1]] < lengths_B[:, None])[..., None]
+        modeling = sys.modules[type(net).__module__]
+        outputs, memory = modeling.torch_chunk_gated_delta_rule(
             q,
             k,
             v.unflatten(-1, (net.num_v_heads, -1)),
@@ -60,7 +73,8 @@ class _DeltaRule:
 
     def _convolved(self, x_BLC: Tensor) -> Tensor:
         """As a sum of shifted rows, since a convolution would want the tokens last."""
-        taps, length = self.net.conv1d.weight[:, 0].T.float().contiguous(), x_BLC.shape[1] - self._history
+        taps = self.net.conv1d.weight[:, 0].T.float().contiguous()
+        length = x_BLC.shape[1] - self._history
         total = x_BLC[:, :length] * taps[0]
         for shift in range(1, len(taps)):
             total.addcmul_(x_BLC[:, shift : shift + length], taps[shift])

@@ -22,7 +22,8 @@ WIDE = torch.bfloat16
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
 # float16 has all its digits from 2**-14 on, and ends below 2**16.
-_FLOAT16_PEAKS = 2**-11, 2**16
+_FLOAT16_LEAST_PEAK = 2**-11
+_FLOAT16_LIMIT = 2**16
 
 
 class Unfit(Exception):
@@ -82,32 +83,37 @@ class FusedDecoder(nn.Module):
     def __init__(self, backbone: Backbone, positions: int, paired_channels: bool) -> None:
         """Takes the backbone's layers away one by one, since two copies of a large model may not fit."""
         super().__init__()
-        body, config = backbone.body, backbone.config
+        body = backbone.body
+        config = backbone.config
         _check_fit(backbone)
         rotations = Rotations(backbone, positions, paired_channels)
         self.embeddings = nn.Embedding(1, 1)  # Gemma's own would scale its rows in half precision.
         self.embeddings.weight = body.embed_tokens.weight
         self._embedding_scale = float(getattr(body.embed_tokens, "scalar_embed_scale", 1))
-        self.layers = nn.ModuleList(
-            _FusedLayer(body.layers.pop(0), config, attends, rotations) for attends in backbone.survey.attending
-        )
+        self.layers = nn.ModuleList()
+        for attends in backbone.survey.attending:
+            self.layers.append(_FusedLayer(body.layers.pop(0), config, attends, rotations))
         self._norm = _norm(body.norm, config.rms_norm_eps)
 
     def forward(self, kernels_on: Callable[[torch.device], Kernels]) -> Tensor:
         """[T, E], in float32, on the last layer's device."""
         kernels_on = cache(kernels_on)
-        residual = self.embeddings(kernels_on(self.embeddings.weight.device).ids).float()
+        ids = kernels_on(self.embeddings.weight.device).ids
+        residual = self.embeddings(ids).float()
         if self._embedding_scale != 1:
             residual *= self._embedding_scale
-        # Each half's output is added to the residual by the norm that follows it.
-        update, update_norm = None, None
+        # The output of attention or of the MLP is added to the residual by the norm that follows it.
+        update: Tensor | None = None
+        update_norm: Norm | None = None
         layer: Any
         for layer in self.layers:
             kernels = kernels_on(layer.device)
             if layer.device != residual.device:
                 residual = residual.to(layer.device)
-                update = None if update is None else update.to(layer.device)
-                update_norm = update_norm and update_norm.to(layer.device)
+                if update is not None:
+                    update = update.to(layer.device)
+                if update_norm:
+                    update_norm = update_norm.to(layer.device)
             with torch.cuda.device_of(residual):  # Triton launches on the current device.
                 x = kernels.add_norm(residual, update, update_norm, layer.attention_norm, kernels.dtype)
                 qkv = kernels.product(layer.qkv, x)
@@ -116,7 +122,8 @@ class FusedDecoder(nn.Module):
                 update = kernels.product(layer.out, kernels.attend(layer.attends, layer.rotary, qkv))
                 x = kernels.add_norm(residual, update, layer.after_attention, layer.mlp_norm, kernels.dtype)
                 gated = kernels.gate(kernels.product(layer.gate_up, x), layer.activation)
-                update, update_norm = kernels.product(layer.down, gated), layer.after_mlp
+                update = kernels.product(layer.down, gated)
+                update_norm = layer.after_mlp
         with torch.cuda.device_of(residual):
             return kernels.add_norm(residual, update, update_norm, self._norm.to(residual.device), torch.float32)
 
@@ -126,39 +133,63 @@ class _FusedLayer(nn.Module):
 
     def __init__(self, stock: Any, config: Any, attends: Layer, rotations: Rotations) -> None:
         super().__init__()
-        attention, mlp, epsilon = stock.self_attn, stock.mlp, config.rms_norm_eps
-        self.attends, self.activation, self.device = attends, _activation(config), mlp.down_proj.weight.device
-        norms = [_norm(getattr(stock, name), epsilon) if name else None for name in _norms_of(stock)]
-        self.attention_norm, self.after_attention, self.mlp_norm, self.after_mlp = norms
+        attention = stock.self_attn
+        mlp = stock.mlp
+        epsilon = config.rms_norm_eps
+        self.attends = attends
+        self.activation = _activation(config)
+        self.device = mlp.down_proj.weight.device
+        self.attention_norm, self.after_attention, self.mlp_norm, self.after_mlp = _layer_norms(stock, epsilon)
 
         self.qkv = joined(attention, "qkv_proj", "q_proj", "k_proj", "v_proj")
         self.gate_up = joined(mlp, "gate_up_proj", "gate_proj", "up_proj")
-        self.out, self.down = attention.o_proj, mlp.down_proj
+        self.out = attention.o_proj
+        self.down = mlp.down_proj
 
-        heads, key_heads, order = config.num_attention_heads, config.num_key_value_heads, rotations.order
-        for weight in self.qkv.parameters():
-            by_head = weight.data.unflatten(0, (-1, len(order)))[: heads + key_heads]
-            by_head.copy_(by_head[:, order])
-        head_norm, self.norms_across_heads = None, []
-        if hasattr(attention, "q_norm"):
-            stock_norms = attention.q_norm, attention.k_norm
-            q_gain, k_gain = (_norm(norm, epsilon).gain.view(-1, len(order))[:, order] for norm in stock_norms)
-            if len(q_gain) == 1:
-                head_norm = Norm(torch.cat([q_gain, k_gain]), epsilon)
-            else:  # As in OLMo.
-                columns = slice(q_gain.numel()), slice(q_gain.numel(), q_gain.numel() + k_gain.numel())
-                wide_norms = (Norm(gain.flatten(), epsilon) for gain in (q_gain, k_gain))
-                self.norms_across_heads = list(zip(columns, wide_norms, strict=True))
-        turns = rotations.turns(attends.number, bool(getattr(attention, "use_rope", True)), self.device)
+        heads = config.num_attention_heads
+        key_heads = config.num_key_value_heads
+        _reorder_channels(self.qkv, heads + key_heads, rotations.order)
+        head_norm, self.norms_across_heads = _query_and_key_norms(attention, epsilon, rotations.order)
+        is_turned = bool(getattr(attention, "use_rope", True))
+        turns = rotations.turns(attends.number, is_turned, self.device)
         self.rotary = Rotary(heads, key_heads, turns, head_norm, rotations.query_gains(self.device))
 
 
-def _norms_of(stock: Any) -> list[str | None]:
-    """The names of those before and after attention, and before and after the MLP."""
+def _layer_norms(stock: Any, epsilon: float) -> list[Norm | None]:
+    """Those before and after attention, and before and after the MLP."""
     if not hasattr(stock, "post_feedforward_layernorm"):  # Llama names the MLP's norm for what comes before it.
-        return ["input_layernorm", None, "post_attention_layernorm", None]
-    names = "input", "post_attention", "pre_feedforward", "post_feedforward"  # OLMo has only two of Gemma's four.
-    return [f"{name}_layernorm" if hasattr(stock, f"{name}_layernorm") else None for name in names]
+        return [_norm(stock.input_layernorm, epsilon), None, _norm(stock.post_attention_layernorm, epsilon), None]
+    norms: list[Norm | None] = []
+    for place in ("input", "post_attention", "pre_feedforward", "post_feedforward"):
+        name = f"{place}_layernorm"
+        if hasattr(stock, name):
+            norms.append(_norm(getattr(stock, name), epsilon))
+        else:  # OLMo has only two of Gemma's four.
+            norms.append(None)
+    return norms
+
+
+def _reorder_channels(qkv: nn.Linear, heads: int, order: list[int]) -> None:
+    """In place, within each of the product's first `heads`."""
+    for weight in qkv.parameters():
+        by_head = weight.data.unflatten(0, (-1, len(order)))[:heads]
+        by_head.copy_(by_head[:, order])
+
+
+def _query_and_key_norms(
+    attention: Any, epsilon: float, order: list[int]
+) -> tuple[Norm | None, list[tuple[slice, Norm]]]:
+    """Any norm of each head, and any norms across all heads, with their columns of the joined product."""
+    if not hasattr(attention, "q_norm"):
+        return None, []
+    q_gain = _norm(attention.q_norm, epsilon).gain.view(-1, len(order))[:, order]
+    k_gain = _norm(attention.k_norm, epsilon).gain.view(-1, len(order))[:, order]
+    if len(q_gain) == 1:
+        return Norm(torch.cat([q_gain, k_gain]), epsilon), []
+    # As in OLMo.
+    q_columns = slice(q_gain.numel())
+    k_columns = slice(q_gain.numel(), q_gain.numel() + k_gain.numel())
+    return None, [(q_columns, Norm(q_gain.flatten(), epsilon)), (k_columns, Norm(k_gain.flatten(), epsilon))]
 
 
 def _activation(config: Any) -> str:
@@ -176,8 +207,8 @@ def _check_fit(backbone: Backbone) -> None:
         return
     for name, weight in backbone.body.named_parameters():
         peak = float(torch.linalg.vector_norm(weight, torch.inf))
-        too_small = weight.ndim > 1 and 0 < peak < _FLOAT16_PEAKS[0]
-        if too_small or not peak < _FLOAT16_PEAKS[1]:
+        too_small = weight.ndim > 1 and 0 < peak < _FLOAT16_LEAST_PEAK
+        if too_small or not peak < _FLOAT16_LIMIT:
             raise Unfit(f"{name} is beyond float16's range")
 
 
@@ -188,10 +219,10 @@ def _norm(stock: Any, epsilon: float) -> Norm:
 
 
 def joined(stock: nn.Module, *names: str) -> nn.Linear:
-    """Of those products that it has. Phi's are joined already."""
+    """The named products as one. Names that the module lacks are skipped, since Phi's products are joined already."""
     products = [getattr(stock, name) for name in names if hasattr(stock, name)]
     product = nn.Linear(products[0].in_features, 1, bias=False, device="meta")
-    product.weight = nn.Parameter(torch.cat([part.weight for part in products]), False)
+    product.weight = nn.Parameter(torch.cat([part.weight for part in products]), requires_grad=False)
     if products[0].bias is not None:
-        product.bias = nn.Parameter(torch.cat([part.bias for part in products]), False)
+        product.bias = nn.Parameter(torch.cat([part.bias for part in products]), requires_grad=False)
     return product

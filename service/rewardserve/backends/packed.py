@@ -51,7 +51,7 @@ class PackedBackend:
 
     @torch.inference_mode()
     def reserve(self, slots: int) -> None:
-        """Has a CPU take their memory now, and not during the first requests."""
+        """Writes to this many slots, so that a CPU allocates their memory now and not during the first requests."""
         self.forward.store.fill(slots, 0)
 
     def start(self, runs: Sequence[Run], wide: bool = False) -> Callable[[], Floats]:
@@ -59,7 +59,8 @@ class PackedBackend:
         forward = self.wide if wide and self.wide else self.forward
         features = forward(runs)
         if self.writes:
-            features = features[torch.from_numpy(np.cumsum([len(run.ids) for run in runs]) - 1)]
+            last_rows = np.cumsum([len(run.ids) for run in runs]) - 1
+            features = features[torch.from_numpy(last_rows)]
         outputs = self.heads(features)
         if not outputs.is_cuda:
             return outputs.numpy

@@ -32,7 +32,8 @@ class PaddedBackend:
         for group in self._groups(items):
             features = self.backbone.run_padded(group)
             outputs = self.heads(torch.cat(features)).cpu().split([len(rows) for rows in features])
-            results.update(zip(group, (rows.numpy() for rows in outputs), strict=True))
+            for item, rows in zip(group, outputs, strict=True):
+                results[item] = rows.numpy()
         return [results[item] for item in items]
 
     def run_on(self, ids: Ints, past: Any) -> tuple[Floats, Any]:
@@ -40,13 +41,16 @@ class PaddedBackend:
         return self.heads(features).cpu().numpy(), past
 
     def _groups(self, items: Sequence[Rendered]) -> Iterator[list[Rendered]]:
+        # Below zero, even items of one length are kept apart.
         allowance = -1 if self.alone else _PASS_COST[self.backbone.device.type]
         group: list[Rendered] = []
         padding = 0
         for item in sorted(items, key=lambda item: -len(item.ids)):
-            padding += len(group[0].ids) - len(item.ids) if group else 0
-            if group and padding > allowance:
-                yield group
-                group, padding = [], 0
+            if group:
+                padding += len(group[0].ids) - len(item.ids)
+                if padding > allowance:
+                    yield group
+                    group = []
+                    padding = 0
             group.append(item)
         yield group

@@ -16,22 +16,30 @@ class Rotations:
     """
 
     def __init__(self, backbone: Backbone, positions: int, paired_channels: bool) -> None:
-        self._backbone, self._width = backbone, backbone.survey.head_width
-        self._places = torch.arange(positions, device=backbone.device)
+        self._backbone = backbone
+        self._width = backbone.survey.head_width
+        self._positions = torch.arange(positions, device=backbone.device)
         self._tables: dict[object, Tensor] = {}
+
         channels = np.arange(self._width)
-        self._pairing = (channels.reshape(2, -1).T.ravel() if paired_channels else channels).tolist()
-        turned = self._waves(self._type_of(0))[0].shape[1]
-        halves = np.concatenate([part.reshape(2, len(part) // 2) for part in np.split(channels, [turned])], axis=1)
+        pairing = channels.reshape(2, -1).T.ravel() if paired_channels else channels
+        self._pairing = pairing.tolist()
+        cos, _ = self._waves(self._type_of(0))
+        turned, unturned = np.split(channels, [cos.shape[1]])
+        halves = np.concatenate([part.reshape(2, len(part) // 2) for part in (turned, unturned)], axis=1)
         self.order = halves.ravel()[self._pairing].tolist()
 
     def turns(self, layer: int, is_turned: bool, device: torch.device) -> Tensor:
         """[positions, D]: the cosine and the sine of each pair of channels. Layers share it where they can."""
-        if (key := (self._type_of(layer), is_turned, device)) not in self._tables:
-            cos, sin = self._waves(key[0])
-            pairs = cos.shape[1] // 2 * is_turned
-            rest = 0, self._width // 2 - pairs
-            table = torch.cat([functional.pad(cos[:, :pairs], rest, value=1), functional.pad(sin[:, :pairs], rest)], 1)
+        layer_type = self._type_of(layer)
+        key = (layer_type, is_turned, device)
+        if key not in self._tables:
+            cos, sin = self._waves(layer_type)
+            turned_pairs = cos.shape[1] // 2 if is_turned else 0
+            padding = (0, self._width // 2 - turned_pairs)
+            cos = functional.pad(cos[:, :turned_pairs], padding, value=1)
+            sin = functional.pad(sin[:, :turned_pairs], padding)
+            table = torch.cat([cos, sin], dim=1)
             self._tables[key] = table[:, self._pairing].contiguous().to(device)
         return self._tables[key]
 
@@ -39,7 +47,7 @@ class Rotations:
         rope = self._backbone.config.rope_parameters
         if self._backbone.config.model_type != "ministral3":
             return None
-        periods = self._places.to(device) // rope["original_max_position_embeddings"]
+        periods = self._positions.to(device) // rope["original_max_position_embeddings"]
         gains: Tensor = 1 + rope["llama_4_scaling_beta"] * periods.float().log1p()
         return gains
 
@@ -48,6 +56,10 @@ class Rotations:
         return self._backbone.config.layer_types[layer] if by_type else None
 
     def _waves(self, layer_type: str | None) -> tuple[Tensor, Tensor]:
-        places = self._places[None]
-        cos, sin = self._backbone.body.rotary_emb(places.float(), places, *filter(None, [layer_type]))
+        rotary_emb = self._backbone.body.rotary_emb
+        positions = self._positions[None]
+        if layer_type:
+            cos, sin = rotary_emb(positions.float(), positions, layer_type)
+        else:
+            cos, sin = rotary_emb(positions.float(), positions)
         return cos[0], sin[0]

@@ -26,7 +26,8 @@ class Store:
     """For a few slots, each recurrent layer's state after that token. The least recently used come first."""
 
     def view(self, dtype: torch.dtype) -> "Store":
-        return replace(self, layers=_converted(self.layers, lambda tensor: tensor.view(dtype)), dtype=dtype)
+        layers = _converted(self.layers, lambda tensor: tensor.view(dtype))
+        return replace(self, layers=layers, dtype=dtype)
 
     def fill(self, slots: int, value: float) -> None:
         for kept in self.layers.values():
@@ -35,7 +36,7 @@ class Store:
 
 
 def room_for(slots: int, layers: Mapping[int, Kept]) -> dict[int, Kept]:
-    """Tensors like these. On a CPU, a slot takes no memory until it is first used."""
+    """Empty tensors like the layers', with a row for each slot. On a CPU, a slot takes no memory until it is used."""
     return _converted(layers, lambda tensor: _empty(tensor, slots))
 
 
@@ -57,6 +58,6 @@ def _empty(like: Tensor, rows: int) -> Tensor:
     shape = rows, *like.shape[1:]
     if not like.is_cpu:
         return like.new_empty(shape)
-    # NumPy asks Linux for huge pages, which makes that first use far cheaper.
+    # NumPy asks Linux for huge pages, which makes a slot's first use far cheaper.
     memory = np.empty(math.prod(shape) * like.dtype.itemsize, dtype=np.uint8)
     return torch.from_numpy(memory).view(like.dtype).view(shape).to(like.device)

@@ -18,23 +18,25 @@ class Survey:
         self.ids = self.positions = torch.zeros(1, dtype=torch.int64, device=device)
         self.attending: list[Layer] = []
         self.kept: dict[int, Kept] = {}
-        """By each layer's number. One that reuses another's keys and values has the very same."""
+        """By each layer's number. A layer that reuses another's keys and values has the very same tuple."""
         self._states: list[Kept] = []
 
     def __call__(self, layer: Layer, q_THD: Tensor, k_TGD: Tensor, v_TGD: Tensor) -> Tensor:
         self.attending.append(layer)
-        same = (kept for kept in self.kept.values() if kept[0].untyped_storage() is k_TGD.untyped_storage())
-        self.kept[layer.number] = next(same, (k_TGD, v_TGD))
+        storage = k_TGD.untyped_storage()
+        reused = (kept for kept in self.kept.values() if kept[0].untyped_storage() is storage)
+        self.kept[layer.number] = next(reused, (k_TGD, v_TGD))
         return q_THD
 
     def recur(self, rule: Rule, x_TC: Tensor) -> Tensor:
-        outputs, state = rule(x_TC[None], torch.ones(1, dtype=torch.int64, device=x_TC.device), None)
+        lengths_B = torch.ones(1, dtype=torch.int64, device=x_TC.device)
+        outputs, state = rule(x_TC[None], lengths_B, None)
         self._states.append(state)
         return outputs[0]
 
     @property
     def head_width(self) -> int:
-        """The greatest."""
+        """That of the widest head in any layer."""
         return max((self.kept[layer.number][0].shape[-1] for layer in self.attending), default=0)
 
     @property
@@ -53,7 +55,8 @@ class Survey:
 
 def _bytes(layers: Iterable[Kept]) -> int:
     """On the device that has the most of them."""
+    distinct = {id(tensor): tensor for kept in layers for tensor in kept}
     sizes: Counter[torch.device] = Counter()
-    for tensor in {id(tensor): tensor for kept in layers for tensor in kept}.values():
+    for tensor in distinct.values():
         sizes[tensor.device] += tensor.nbytes
     return max(sizes.values(), default=0)

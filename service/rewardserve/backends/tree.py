@@ -16,7 +16,7 @@ class Run(NamedTuple):
     path: Ints
     """The slot of every token from the sequence's start to the run's end: all that the run attends to."""
     forks: Sequence[int] = ()
-    """After how many tokens of its path later batches may go on. The most needed come first."""
+    """After how many of the sequence's tokens later batches may go on. The most needed come first."""
 
     @property
     def start(self) -> int:
@@ -34,17 +34,25 @@ class Node:
 
     def descend(self, ids: Ints) -> tuple["Node", Ints]:
         """The node that ends the longest stored prefix of `ids`, and that prefix's slots."""
-        node, slots, depth = self, [self.slots], 0
-        while depth < len(ids) and (child := node.children.get(int(ids[depth]))):
+        node = self
+        slots = [self.slots]
+        depth = 0
+        while depth < len(ids):
+            child = node.children.get(int(ids[depth]))
+            if child is None:
+                break
             shared = common_prefix(child.ids, ids[depth:])
-            node = child if shared == len(child.ids) else node._split(child, shared)
+            if shared < len(child.ids):
+                child = node._split(child, shared)
+            node = child
             slots.append(node.slots)
             depth += shared
         return node, np.concatenate(slots)
 
     def attach(self, ids: Ints, slots: Ints) -> "Node":
         # Copies, since a view would keep a whole sequence alive for the sake of its tail.
-        child = self.children[int(ids[0])] = Node(ids.copy(), slots.copy(), self)
+        child = Node(ids.copy(), slots.copy(), self)
+        self.children[int(ids[0])] = child
         return child
 
     def detach(self) -> "Node":
@@ -56,20 +64,27 @@ class Node:
     def _split(self, child: "Node", length: int) -> "Node":
         """`child` keeps its end, so whoever holds it still holds the same sequence."""
         upper = self.attach(child.ids[:length], child.slots[:length])
-        child.ids, child.slots, child.parent = child.ids[length:].copy(), child.slots[length:].copy(), upper
+        child.ids = child.ids[length:].copy()
+        child.slots = child.slots[length:].copy()
+        child.parent = upper
         upper.children[int(child.ids[0])] = child
         return upper
 
 
 def fold(sequences: Sequence[Ints]) -> tuple[list[Run], list[Ints]]:
     """The runs that cover each distinct token once, and each sequence's slots. Slots count rows of the runs."""
-    root, runs, paths, rows = Node(), [], [], 0
+    root = Node()
+    runs = []
+    sequence_slots = []
+    rows = 0
     for ids in sequences:
-        node, path = root.descend(ids)
-        if len(new := ids[len(path) :]):
-            slots = np.arange(rows, rows := rows + len(new))
-            node.attach(new, slots)
-            path = np.concatenate([path, slots])
-            runs.append(Run(new, path))
-        paths.append(path)
-    return runs, paths
+        node, slots = root.descend(ids)
+        new_ids = ids[len(slots) :]
+        if len(new_ids):
+            new_slots = np.arange(rows, rows + len(new_ids))
+            rows += len(new_ids)
+            node.attach(new_ids, new_slots)
+            slots = np.concatenate([slots, new_slots])
+            runs.append(Run(new_ids, slots))
+        sequence_slots.append(slots)
+    return runs, sequence_slots

@@ -21,21 +21,29 @@ log = logging.getLogger(__name__)
 
 
 class Weights:
-    """Tuning spoils a model, so it is loaded again for the next path down."""
+    """Tuning changes a model for good, so it is loaded again for each further backend that is tried."""
 
     def __init__(self, folder: Folder, model_class: Any, device: torch.device, options: EngineOptions) -> None:
-        self.folder, self._model_class, self._device = folder, model_class, device
+        self.folder = folder
+        self._model_class = model_class
+        self._device = device
         self._spread = options.device == "spread"
         self.stock_dtype = choose_dtype(options.dtype, device)
         self.on_triton = has_fast_kernels(device) or os.environ.get("TRITON_INTERPRET") == "1"
         fits = abilities_of(folder.config.get_text_config().model_type).fits_fused_layer
-        self.fused_dtypes = [self.stock_dtype] if fits and (self.on_triton or device.type == "cpu") else []
-        if self.fused_dtypes and self.stock_dtype != torch.float32 and options.dtype != "bfloat16":
-            # float16 has three more bits. Only the fused layer notices when it overflows.
-            self.fused_dtypes, self.stock_dtype = [torch.float16, WIDE], WIDE
+        self.fused_dtypes: list[torch.dtype] = []
+        first_dtype = self.stock_dtype
+        if fits and (self.on_triton or device.type == "cpu"):
+            if self.stock_dtype == torch.float32 or options.dtype == "bfloat16":
+                self.fused_dtypes = [self.stock_dtype]
+            else:
+                # float16 has three more bits. Only the fused layer notices when it overflows.
+                self.fused_dtypes = [torch.float16, WIDE]
+                self.stock_dtype = WIDE
+            first_dtype = self.fused_dtypes[0]
         self.model: PreTrainedModel | None = None
-        """Only until the first path is tried, for its head."""
-        self._load([*self.fused_dtypes, self.stock_dtype][0])
+        """Kept for its head, and only until the first backend is tried."""
+        self._load(first_dtype)
         if self.fused_dtypes and not self.backbone.packable:
             self.fused_dtypes = []
             if self.backbone.dtype != self.stock_dtype:
@@ -57,7 +65,9 @@ class Weights:
         self._load(dtype)
 
     def _load(self, dtype: torch.dtype) -> None:
-        placement: dict[str, Any] = {"device_map": "auto"} if self._spread else {}
+        placement: dict[str, Any] = {}
+        if self._spread:
+            placement["device_map"] = "auto"
         self.model = load_model(self.folder, self._model_class, self._device, dtype, **placement)
         self.backbone: Backbone = Backbone(self.model)
         if self.backbone.offloaded:

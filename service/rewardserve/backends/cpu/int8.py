@@ -24,6 +24,8 @@ from rewardserve.model.arrays import Ints
 _ROTATION = 64
 # The byte that stands for an input of 0.
 _ZERO = 128
+# A second byte divides one step of the first into this many.
+_FINE_STEPS = 2 * (_ZERO - 1)
 
 
 class PreciseRows:
@@ -49,28 +51,32 @@ class Int8Linear(nn.Module):
         self._precise = precise
         self._smoothing = (_channel_sizes(weight) / input_sizes).sqrt()
         self._width = math.gcd(_ROTATION, len(input_sizes))
-        signs = [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * int(math.log2(self._width))
-        self._rotation = onednn.prepacked(reduce(torch.kron, signs, torch.ones(1, 1)) / math.sqrt(self._width))
-        high, scales = _rounded(rotated := self._rotate(weight / self._smoothing))
-        self._high = onednn.int8_linear(high, scales, _ZERO)
-        self._low = onednn.int8_linear(*_rounded(rotated - high * scales[:, None]), _ZERO)
+        self._rotation = onednn.prepacked(_hadamard(self._width))
+        rotated = self._rotate(weight / self._smoothing)
+        high, high_scales = _rounded(rotated)
+        self._high = onednn.int8_linear(high, high_scales, _ZERO)
+        low, low_scales = _rounded(rotated - high * high_scales[:, None])
+        self._low = onednn.int8_linear(low, low_scales, _ZERO)
 
     def forward(self, x: Tensor) -> Tensor:
-        rotated, rows = self._rotate(x * self._smoothing).flatten(0, -2), self._precise.rows
+        rotated = self._rotate(x * self._smoothing).flatten(0, -2)
+        rows = self._precise.rows
         scales = _peaks(rotated).div_(_ZERO - 1)
         levels = rotated.mul_(scales.reciprocal()).add_(_ZERO + 0.5)  # The cast to bytes rounds down.
         rounded = levels.to(torch.uint8)
         y: Tensor
         if len(rows):
             # A second byte of inputs and of weights. Float32 weights would be four times as much to read.
-            fine = 2 * (_ZERO - 1)
-            lost = levels[rows].frac_().sub_(0.5).mul_(fine).add_(_ZERO + 0.5).to(torch.uint8)
-            y, of_lost = self._high(torch.cat([rounded, lost])).split([len(rounded), len(rows)])
-            y.index_add_(0, rows, self._low(rounded[rows]).add_(of_lost, alpha=1 / fine))
+            lost = levels[rows].frac_().sub_(0.5).mul_(_FINE_STEPS).add_(_ZERO + 0.5).to(torch.uint8)
+            y, y_of_lost = self._high(torch.cat([rounded, lost])).split([len(rounded), len(rows)])
+            correction = self._low(rounded[rows]).add_(y_of_lost, alpha=1 / _FINE_STEPS)
+            y.index_add_(0, rows, correction)
         else:
             y = self._high(rounded)
         y = y.mul_(scales).view(*x.shape[:-1], -1)
-        return y if self._bias is None else y.add_(self._bias)
+        if self._bias is not None:
+            y.add_(self._bias)
+        return y
 
     def _rotate(self, x: Tensor) -> Tensor:
         return self._rotation(x.reshape(-1, self._width)).view(x.shape)
@@ -90,18 +96,24 @@ def check_fit(backbone: Backbone) -> None:
 
 
 def quantize(model: nn.Module, embeddings: nn.Module, forward: Forward, calibration: Calibration) -> None:
-    """`forward` runs the model."""
+    """Swaps the model's products for 8-bit ones. `forward` runs the model, to measure their inputs."""
     sizes: dict[nn.Module, Tensor] = {}
 
     def watch(product: nn.Module, inputs: tuple[Tensor]) -> None:
         sizes[product] = _channel_sizes(inputs[0].flatten(0, -2))
 
-    for place in product_places(model):
-        getattr(*place).register_forward_pre_hook(watch)
+    for parent, name in product_places(model):
+        getattr(parent, name).register_forward_pre_hook(watch)
     runs, _ = fold(calibration.sequences)
     forward([run for run in runs if run.path[-1] < forward.store.slots])
     precise = PreciseRows(embeddings, calibration.control_ids)
     swap_products(model, lambda product: Int8Linear(product, sizes.pop(product), precise))
+
+
+def _hadamard(width: int) -> Tensor:
+    """An orthogonal matrix whose entries all have one size. `width` is a power of two."""
+    factors = [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * int(math.log2(width))
+    return reduce(torch.kron, factors, torch.ones(1, 1)) / math.sqrt(width)
 
 
 def _rounded(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -114,7 +126,7 @@ def _rounded(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _channel_sizes(rows: Tensor) -> Tensor:
-    """Each row counts the same, and a channel that is quiet here may not be so on other text."""
+    """Each row counts the same. The sizes have a floor, since a channel that is quiet here may not be elsewhere."""
     sizes = nn.functional.normalize(rows, dim=1).square().mean(0).sqrt()
     return sizes + 0.1 * sizes.mean() + 1e-12
 

@@ -22,7 +22,8 @@ class CpuForward:
 
     def __init__(self, decoder: FusedDecoder, store: Store) -> None:
         """The decoder's channels must be paired."""
-        self._decoder, self.store = decoder, store
+        self._decoder = decoder
+        self.store = store
 
     def __call__(self, runs: Sequence[Run]) -> Tensor:
         features: Tensor = self._decoder(partial(CpuKernels, runs, self.store))
@@ -32,7 +33,8 @@ class CpuForward:
 class CpuKernels:
     def __init__(self, runs: Sequence[Run], store: Store, device: torch.device) -> None:
         self._attention = BlockAttention(runs, store, device)
-        self.ids, self.dtype = self._attention.ids, store.dtype
+        self.ids = self._attention.ids
+        self.dtype = store.dtype
 
     def product(self, linear: Any, x: Tensor) -> Tensor:
         if x.dtype == torch.float32 or x.dtype == linear.weight.dtype == torch.bfloat16:
@@ -51,26 +53,33 @@ class CpuKernels:
         dtype: torch.dtype,
     ) -> Tensor:
         if update_TE is not None:
-            residual_TE += _normed(update_TE.float(), update_norm) if update_norm else update_TE
-        return (_normed(residual_TE, norm) if norm else residual_TE).to(dtype)
+            if update_norm:
+                update_TE = _normed(update_TE.float(), update_norm)
+            residual_TE += update_TE
+        if norm:
+            return _normed(residual_TE, norm).to(dtype)
+        return residual_TE.to(dtype)
 
     def norm_in_place(self, x: Tensor, norm: Norm) -> None:
         x.copy_(_normed(x.float(), norm))
 
     def attend(self, layer: Layer, rotary: Rotary, qkv: Tensor) -> Tensor:
+        positions = self._attention.positions
         heads = [rotary.heads, rotary.key_heads, rotary.key_heads]
+        qk_heads = heads[:2]
         qkv = qkv.float().view(len(qkv), sum(heads), -1)
-        qk = qkv[:, : sum(heads[:2])]
+        qk = qkv[:, : sum(qk_heads)]
         if rotary.norm:
             qk *= _inverse_rms(qk, rotary.norm.epsilon)
-            for part, gain in zip(qk.split(heads[:2], dim=1), rotary.norm.gain, strict=True):
+            for part, gain in zip(qk.split(qk_heads, dim=1), rotary.norm.gain, strict=True):
                 part *= gain
-        turns = torch.view_as_complex(rotary.turns.index_select(0, self._attention.positions).view(len(qk), 1, -1, 2))
-        torch.view_as_complex(qk.unflatten(-1, (-1, 2))).mul_(turns)
+        turns = rotary.turns.index_select(0, positions).view(len(qk), 1, -1, 2)
+        pairs = torch.view_as_complex(qk.unflatten(-1, (-1, 2)))
+        pairs *= torch.view_as_complex(turns)
         if rotary.query_gains is not None:
-            qk[:, : rotary.heads] *= rotary.query_gains[self._attention.positions, None, None]
+            qk[:, : rotary.heads] *= rotary.query_gains[positions, None, None]
         if self.dtype != torch.float32:  # A softmax would make a finite weight of an infinite key.
-            qkv = qkv.to(self.dtype).nan_to_num_(torch.nan, torch.nan, torch.nan)
+            qkv = qkv.to(self.dtype).nan_to_num_(nan=torch.nan, posinf=torch.nan, neginf=torch.nan)
         return self._attention(layer, *qkv.split(heads, dim=1)).flatten(1)
 
     def gate(self, gate_up: Tensor, activation: str) -> Tensor:

@@ -21,15 +21,17 @@ class PrepackedLinear(nn.Module):
 
 
 def swap_products(model: nn.Module, replacement: Callable[[nn.Module], nn.Module]) -> None:
-    """There is no way back, and no backward pass afterwards."""
+    """Cannot be undone, and the model has no backward pass afterwards."""
     for parent, name in list(product_places(model)):
         setattr(parent, name, replacement(getattr(parent, name)))
 
 
 def product_places(model: Any) -> Iterator[tuple[nn.Module, str]]:
     """Where the matrix products are, as (parent, name). A classifier's head is left as it is."""
-    heads = head_modules(model) if isinstance(model, PreTrainedModel) else {}
-    in_head = {module for head in heads.values() for module in head.modules()}
+    in_head: set[nn.Module] = set()
+    if isinstance(model, PreTrainedModel):
+        for head in head_modules(model).values():
+            in_head.update(head.modules())
     for parent in model.modules():
         for name, child in parent.named_children():
             if type(child) in (nn.Linear, Conv1D) and child not in in_head:
@@ -42,4 +44,6 @@ def weight_and_bias(product: nn.Module) -> tuple[Tensor, Tensor | None]:
     if isinstance(product, Conv1D):
         weight = weight.T.contiguous()
     bias = dict(product.named_parameters()).get("bias")
-    return weight, None if bias is None else bias.detach().clone()
+    if bias is None:
+        return weight, None
+    return weight, bias.detach().clone()

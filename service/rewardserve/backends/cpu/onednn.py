@@ -14,7 +14,7 @@ AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def suits(tensor: Tensor) -> bool:
-    """They have no backward pass, and know nothing of autocast."""
+    """Whether oneDNN's products can take this tensor now. They have no backward pass, and ignore autocast."""
     plain = not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
     return AVAILABLE and tensor.is_cpu and tensor.dtype == torch.float32 and plain
 
@@ -36,6 +36,7 @@ def int8_linear(weight: Tensor, scales: Tensor, zero: int) -> Product:
     """The float32 product of an int8 weight, with a scale for each row, and uint8 inputs centred on `zero`."""
     if not AVX512:
         return int8_product(weight, scales, zero)
-    packed, zeros = _ops.onednn.qlinear_prepack(weight, None), torch.zeros(len(weight), dtype=torch.int64)
+    packed = _ops.onednn.qlinear_prepack(weight, None)
+    zeros = torch.zeros(len(weight), dtype=torch.int64)
     product = _ops.onednn.qlinear_pointwise.default
     return lambda x: product(x, 1.0, zero, packed, scales, zeros, None, 1.0, 0, torch.float32, "none", [], "")

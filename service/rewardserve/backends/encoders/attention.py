@@ -12,7 +12,7 @@ from torch.nn import functional
 from rewardserve.backends.attention import Layer
 from rewardserve.backends.cuda.varlen import Kernel
 
-# Of a windowed layer. Fewer waste fewer scores, and make more calls.
+# The queries in one call of a windowed layer. Fewer waste fewer scores, and make more calls.
 _ROWS_AT_ONCE = 256
 
 
@@ -25,6 +25,10 @@ class Edges(NamedTuple):
     @property
     def longest(self) -> int:
         return int(np.diff(self.on_host).max())
+
+    @property
+    def slices(self) -> list[slice]:
+        return [slice(start, end) for start, end in pairwise(self.on_host)]
 
 
 @dataclass
@@ -46,8 +50,8 @@ class EachAlone:
             output: Tensor = self.kernel(*inputs, *bounds, scale=layer.scale, window_size=(reach, reach))
             return output
         outputs = []
-        for rows, keys in zip(pairwise(queries.on_host), pairwise(self.tokens.on_host), strict=True):
-            outputs += _attend(layer, q_THD[slice(*rows)], k_THD[slice(*keys)], v_THD[slice(*keys)])
+        for rows, keys in zip(queries.slices, self.tokens.slices, strict=True):
+            outputs += _attend(layer, q_THD[rows], k_THD[keys], v_THD[keys])
         return torch.cat(outputs)
 
 
@@ -60,9 +64,11 @@ def _attend(layer: Layer, q_THD: Tensor, k_THD: Tensor, v_THD: Tensor) -> list[T
 
     if not layer.window:
         return [dense(slice(None), slice(None))]
-    places, parts = torch.arange(len(q_THD), device=q_THD.device), []
-    for top in range(0, len(places), _ROWS_AT_ONCE):
+    positions = torch.arange(len(q_THD), device=q_THD.device)
+    parts = []
+    for top in range(0, len(positions), _ROWS_AT_ONCE):
         rows = slice(top, top + _ROWS_AT_ONCE)
         keys = slice(max(0, top - layer.window), rows.stop + layer.window)
-        parts.append(dense(rows, keys, (places[rows, None] - places[keys]).abs() < layer.window))
+        seen = (positions[rows, None] - positions[keys]).abs() < layer.window
+        parts.append(dense(rows, keys, seen))
     return parts
