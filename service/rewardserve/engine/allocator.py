@@ -6,7 +6,9 @@ import platform
 
 _LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 # From malloc.h.
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
 
 
 def keep_freed_memory() -> None:
@@ -24,6 +26,6 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    """For what loading leaves behind, and for the holes that small, lasting objects cut the heap into."""
+    """Gives the heap's free pages back to the kernel: those left by loading, and those between lasting objects."""
     if _LIBC:
         _LIBC.malloc_trim(0)

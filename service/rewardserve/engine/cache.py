@@ -25,7 +25,9 @@ class PrefixCache:
     """
 
     def __init__(self, capacity: int, keep: int) -> None:
-        self.capacity, self.keep, self.used = capacity, keep, 0
+        self.capacity = capacity
+        self.keep = keep
+        self.used = 0
         self.ready = np.zeros(capacity, dtype=bool)
         self._root = Node()
         # Those from `used` on are free. Freed slots go first, so memory that was never needed stays untouched.
@@ -39,20 +41,23 @@ class PrefixCache:
 
     def claim(self, ids: Ints) -> Claim | None:
         """None if other claims leave too little room."""
-        node, path = self._root.descend(ids)
+        node, slots = self._root.descend(ids)
         self._hold(node)
-        if new := len(ids) - len(path):
-            self._evict_down_to(self.keep - new)
-            if self.used + new > self.capacity:
+        missing = len(ids) - len(slots)
+        if missing:
+            self._evict_down_to(self.keep - missing)
+            if self.used + missing > self.capacity:
                 self._release(node)
                 return None
-            slots = self._slots[self.used : self.used + new]
-            self.used += new
-            self.ready[slots] = False
-            parent, node, path = node, node.attach(ids[len(path) :], slots), np.concatenate([path, slots])
+            new_slots = self._slots[self.used : self.used + missing]
+            self.used += missing
+            self.ready[new_slots] = False
+            parent = node
+            node = parent.attach(ids[len(slots) :], new_slots)
+            slots = np.concatenate([slots, new_slots])
             self._hold(node)
             self._release(parent)
-        return Claim(path, lambda: self._release(node))
+        return Claim(slots, lambda: self._release(node))
 
     def _hold(self, node: Node) -> None:
         self._claims[node] += 1

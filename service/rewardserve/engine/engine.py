@@ -19,14 +19,16 @@ from rewardserve.model.rendered import Rendered
 
 log = logging.getLogger(__name__)
 
-# The next batch faults its memory in again, so this is done seldom.
+# How often freed memory goes back to the kernel. Seldom, since the next batch must fault it in again.
 _RELEASE_SECONDS = 20
 
 
 class Engine:
     def __init__(self, runner: Runner, worker: Executor, queue_tokens: int) -> None:
         """`worker` has one thread. Engines that share it take turns, a batch each."""
-        self.runner, self.batch_tokens, self.queue_tokens = runner, runner.budgets.batch_tokens, queue_tokens
+        self.runner = runner
+        self.batch_tokens = runner.budgets.batch_tokens
+        self.queue_tokens = queue_tokens
         self.queued_tokens = 0
         self.busy_since: float | None = None
         """When the running batch began, by `time.monotonic`."""
@@ -46,18 +48,28 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        return not (self.alive and (self._stepping or self._queue))
+        if not self.alive:
+            return True
+        return not self._stepping and not self._queue
 
     def status(self) -> EngineStatus:
         cache_tokens = self.runner.describe().get("cache_tokens", 0)
-        tokens = self.queued_tokens, self.queue_tokens, self.runner.cached_tokens, cache_tokens
-        return EngineStatus(self.alive, *tokens, _device_memory())
+        return EngineStatus(
+            alive=self.alive,
+            queued_tokens=self.queued_tokens,
+            queue_tokens=self.queue_tokens,
+            cached_tokens=self.runner.cached_tokens,
+            cache_tokens=cache_tokens,
+            device_memory_bytes=_device_memory(),
+        )
 
     def abandon(self, failure: str) -> None:
-        """Fails those who wait, and all who come later."""
+        """Fails the jobs that are waiting, and all that come later."""
         with self._lock:
-            first, self._failure, jobs = self.alive, self._failure or failure, list(self._jobs.values())
-        if first:
+            was_alive = self.alive
+            self._failure = self._failure or failure
+            jobs = list(self._jobs.values())
+        if was_alive:
             log.error(failure, exc_info=sys.exception())
         for job in jobs:
             job.fail(Overloaded(failure))
@@ -100,7 +112,8 @@ class Engine:
             with torch.inference_mode():
                 self._advance()
         except BaseException:
-            return self.abandon("the model's worker has died")
+            self.abandon("the model's worker has died")
+            return
         finally:
             self.busy_since = None
         if time.monotonic() - self._released >= _RELEASE_SECONDS:
@@ -110,11 +123,11 @@ class Engine:
             self._stepping = bool(self._queue or self._running)
             if self._stepping:
                 self._worker.submit(self._step)
-        return None
 
     def _advance(self) -> None:
         """Starts a batch of whatever is waiting now. There is no timer: batches grow while the last one runs."""
-        self.busy_since = began = time.monotonic()
+        began = time.monotonic()
+        self.busy_since = began
         batch = self.runner.batch(self.batch_tokens)
         self._queue.fill(batch)
         try:
@@ -138,11 +151,12 @@ class Engine:
 
     def _recover(self) -> None:
         """A NaN can leak to others through a shared prefix, so nothing from a failed batch is trusted."""
-        failed, self._running = self._running, []
+        failed = self._running
+        self._running = []
         for batch in failed:
             batch.discard()
         tasks = dict.fromkeys(task for batch in failed for task in batch.tasks)
-        # Each then has the whole cache to itself, as it needs for a second, wide claim.
+        # Each task then has the whole cache to itself, which it needs if it must claim again as a wide one.
         self._queue.release_claims()
         for task in tasks:
             task.release()

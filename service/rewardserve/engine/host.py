@@ -44,8 +44,11 @@ class EngineHost:
     def __init__(self, options: ServerOptions, on_batch: Callable[[str, int, float], None]) -> None:
         """`on_batch` gets the name of the backbone's first reward, the batch's tokens, and its seconds."""
         self.engines: dict[int, Engine] = {}
-        self._options, self._on_batch, self._numbers = options, on_batch, count()
-        self._worker, self._files = model_thread(), ThreadPoolExecutor(4, "files")
+        self._options = options
+        self._on_batch = on_batch
+        self._numbers = count()
+        self._worker = model_thread()
+        self._files = ThreadPoolExecutor(4, "files")
         self._share: Memory | None = None
         watch = partial(_watch, weakref.ref(self), options.stuck_seconds)
         threading.Thread(target=watch, name="watchdog", daemon=True).start()
@@ -75,9 +78,13 @@ class EngineHost:
     async def probe(self, model: LoadedModel, aggregate: Aggregate | None) -> list[float]:
         items = await asyncio.get_running_loop().run_in_executor(self._files, _rendered_probes, model)
         outputs = await self.run(model.engine, items)
-        good = [model.own(rows) for rows in outputs.items if not isinstance(rows, ItemError)]
-        scores = [aggregated(model.spec, position_values(model.spec, rows), aggregate) for rows in good]
-        return scores if len(scores) == len(items) else []
+        scores = []
+        for rows in outputs.items:
+            if isinstance(rows, ItemError):
+                return []
+            values = position_values(model.spec, model.own(rows))
+            scores.append(aggregated(model.spec, values, aggregate))
+        return scores
 
     def submit(self, engine: int, items: Sequence[Rendered]) -> Future[Outputs]:
         if engine not in self.engines:
@@ -94,7 +101,8 @@ class EngineHost:
 
     def check_progress(self, stuck_seconds: float) -> None:
         """The engines share one thread, so all are lost if one is stuck."""
-        engines, now = list(self.engines.values()), time.monotonic()
+        engines = list(self.engines.values())
+        now = time.monotonic()
         if any(now - (engine.busy_since or now) > stuck_seconds for engine in engines):
             for engine in engines:
                 engine.abandon(f"the model's worker is stuck: a batch has taken over {stuck_seconds:g} seconds")
@@ -103,14 +111,17 @@ class EngineHost:
         on_thread = asyncio.get_running_loop().run_in_executor
         checkpoints = {name: await on_thread(self._files, _read, name, source) for name, source in sources.items()}
         stamps = [checkpoint.stamps for checkpoint in checkpoints.values()]
-        hashing = {name: self._files.submit(attrgetter("fingerprint"), each) for name, each in checkpoints.items()}
+        hashing = {
+            name: self._files.submit(attrgetter("fingerprint"), checkpoint) for name, checkpoint in checkpoints.items()
+        }
         # Batches wait meanwhile: transformers changes torch's process-wide defaults while it loads.
         groups = await on_thread(self._worker, self._start, sources, checkpoints)
         models = {}
         for number, group in groups.items():
             engine = self.engines[number]
             for name in group.names:
-                models[name] = await group.describe(name, number, engine, await asyncio.wrap_future(hashing[name]))
+                files = await asyncio.wrap_future(hashing[name])
+                models[name] = await group.describe(name, number, engine, files)
             engine.on_batch = partial(self._on_batch, group.names[0])
         if stamps != [checkpoint.stamps for checkpoint in checkpoints.values()]:
             raise SetupError("the checkpoint's files were written to while they were being loaded")
@@ -120,9 +131,13 @@ class EngineHost:
         device = choose_device(self._options.device)
         sharing: dict[object, dict[str, Checkpoint]] = defaultdict(dict)
         for name, checkpoint in checkpoints.items():
-            use = checkpoint.model_class, bool(checkpoint.spec.choices)
-            sharing[tuple(checkpoint.folder.weight_files), use][name] = checkpoint
-        groups = {next(self._numbers): Group(group, sources, self._options, device) for group in sharing.values()}
+            is_judge = bool(checkpoint.spec.choices)
+            backbone = (tuple(checkpoint.folder.weight_files), checkpoint.model_class, is_judge)
+            sharing[backbone][name] = checkpoint
+        groups = {}
+        for members in sharing.values():
+            number = next(self._numbers)
+            groups[number] = Group(members, sources, self._options, device)
         if self._share is None:  # New weights get the budgets of those that they replace.
             devices = devices_of(self._options.device, device)
             self._share = share_memory(self._options, devices, [group.needs for group in groups.values()])
@@ -139,16 +154,24 @@ def _read(name: str, source: ModelSource) -> Checkpoint:
         checkpoint = read_checkpoint(source.path, source.options, source.backbone)
         if source.options.standardize is False:
             return checkpoint
-        if calibration := read_calibration(checkpoint.own_folder):
+        calibration = read_calibration(checkpoint.own_folder)
+        if calibration:
             return replace(checkpoint, calibration=calibration, moments=calibration.moments)
-        if source.options.standardize and not (checkpoint.moments and checkpoint.moments[1] > 0):
+        if source.options.standardize and not _has_usable_moments(checkpoint):
             advice = "state them, or run rewardtrain calibrate"
             raise SetupError(f"standardize: {source.path} records no mean and std; {advice}")
         return checkpoint
 
 
+def _has_usable_moments(checkpoint: Checkpoint) -> bool:
+    if not checkpoint.moments:
+        return False
+    return checkpoint.moments[1] > 0
+
+
 def _rendered_probes(model: LoadedModel) -> list[Rendered]:
-    renderer, items = Renderer(model.tokenizer.value, model.spec, model.max_length), []
+    renderer = Renderer(model.tokenizer.value, model.spec, model.max_length)
+    items = []
     for sample in PROBES:
         with suppress(ItemError):  # A low limit has no room for some.
             items.append(renderer.render(sample, truncate="completion"))
@@ -164,8 +187,8 @@ def _free_memory() -> None:
     allocator.release_freed_memory()
 
 
-def _watch(host: "weakref.ref[EngineHost]", stuck_seconds: float) -> None:
-    while alive := host():
-        alive.check_progress(stuck_seconds)
-        del alive
+def _watch(host_ref: "weakref.ref[EngineHost]", stuck_seconds: float) -> None:
+    while host := host_ref():
+        host.check_progress(stuck_seconds)
+        del host  # Or else this thread would keep it alive.
         time.sleep(min(1, stuck_seconds / 2))

@@ -31,15 +31,13 @@ class ErrorMeter:
     @torch.inference_mode()
     def __init__(self, backbone: Backbone, heads: Heads, renderers: Mapping[str, Renderer]) -> None:
         int8.check_fit(backbone)
-        self._renderers, self._columns = renderers, dict(zip(renderers, heads.columns, strict=True))
-        self._items = {
-            (name, length): [_last_steps(renderer, sample) for group in groups for sample in group]
-            for name, renderer in renderers.items()
-            for length, groups in _GROUPS.items()
-        }
-        # Other text than it is measured on.
-        typical = [each.render(sample, truncate="completion").ids for each in renderers.values() for sample in PROBES]
-        self.calibration = int8.Calibration(typical, next(iter(renderers.values())).control_ids)
+        self._renderers = renderers
+        self._columns = dict(zip(renderers, heads.columns, strict=True))
+        self._items = {}
+        for name, renderer in renderers.items():
+            for length, groups in _GROUPS.items():
+                self._items[name, length] = [_last_steps(renderer, sample) for group in groups for sample in group]
+        self.calibration = _calibration(list(renderers.values()))
         self._exact = {}
         backbone.pack(True)
         for length in _GROUPS:  # Rewards that render alike share their tokens.
@@ -54,11 +52,13 @@ class ErrorMeter:
         """For `/models`. Refuses a reward that is above the bound."""
         errors = {}
         for length, groups in _GROUPS.items():
-            outputs = [
-                (await asyncio.wrap_future(engine.submit([item]))).items[0] for item in self._items[name, length]
-            ]
-            scores, exact = self._scores(name, outputs), self._exact[name, length]
-            errors[length] = error_within_groups(scores, exact, np.arange(len(exact)).reshape(len(groups), -1))
+            outputs = []
+            for item in self._items[name, length]:
+                done = await asyncio.wrap_future(engine.submit([item]))
+                outputs.append(done.items[0])
+            exact = self._exact[name, length]
+            members = np.arange(len(exact)).reshape(len(groups), -1)
+            errors[length] = error_within_groups(self._scores(name, outputs), exact, members)
         error = float(np.max(list(errors.values())))
         if not error <= ERROR_BOUND:
             raise SetupError(
@@ -68,17 +68,27 @@ class ErrorMeter:
         return {"type": "int8", "error": error, "bound": ERROR_BOUND, **errors}
 
     def _scores(self, name: str, outputs: Sequence[Floats | ItemError]) -> Values:
-        spec, columns = self._renderers[name].spec, self._columns[name]
-        return np.array(
-            [
-                np.nan if isinstance(rows, ItemError) else aggregated(spec, position_values(spec, rows[:, columns]))
-                for rows in outputs
-            ]
-        )
+        spec = self._renderers[name].spec
+        scores = []
+        for rows in outputs:
+            if isinstance(rows, ItemError):
+                scores.append(np.nan)
+            else:
+                values = position_values(spec, rows[:, self._columns[name]])
+                scores.append(aggregated(spec, values))
+        return np.array(scores)
+
+
+def _calibration(renderers: Sequence[Renderer]) -> int8.Calibration:
+    """From other texts than those on which the error is measured."""
+    sequences = []
+    for renderer in renderers:
+        sequences += [renderer.render(sample, truncate="completion").ids for sample in PROBES]
+    return int8.Calibration(sequences, renderers[0].control_ids)
 
 
 def _last_steps(renderer: Renderer, sample: Sample) -> Rendered:
-    """As many as fit. Cut at their ends, the long groups would all be the same few items."""
+    """With as many of its last steps as fit. Cut at their ends, the long groups would all be the same few items."""
     steps = sample.text.split("\n\n")
     while len(steps) > 1:
         try:

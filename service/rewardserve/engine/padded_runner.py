@@ -1,4 +1,4 @@
-"""The padded path: a batch is whole items, and nothing is kept, but for a judge while it writes."""
+"""Runs the padded backend: a batch is whole items, and nothing is kept, except for a judge while it writes."""
 
 from typing import Any
 
@@ -15,7 +15,8 @@ class PaddedRunner:
     cached_tokens = 0
 
     def __init__(self, backend: PaddedBackend, budgets: Budgets) -> None:
-        self.backend, self.budgets = backend, budgets
+        self.backend = backend
+        self.budgets = budgets
 
     def describe(self) -> dict[str, Any]:
         return self.backend.describe()
@@ -28,8 +29,9 @@ class PaddedBatch:
     def __init__(self, backend: PaddedBackend, budget: int) -> None:
         self.tasks: list[Task] = []
         self.tokens = self.repeated = 0
-        self._backend, self._budget = backend, budget
-        self._new: dict[Task, Ints] = {}
+        self._backend = backend
+        self._budget = budget
+        self._new_ids: dict[Task, Ints] = {}
         self._outputs: dict[Task, Floats] = {}
 
     @property
@@ -38,14 +40,22 @@ class PaddedBatch:
 
     def add(self, task: Task) -> bool:
         self.tasks.append(task)
-        self._new[task] = task.ids[-1:] if task.past is not None else task.ids if task.tokens else task.item.ids
-        self.tokens += len(self._new[task])
+        if task.past is not None:
+            ids = task.ids[-1:]
+        elif task.tokens:  # A judge whose `past` was dropped runs again what it has written.
+            ids = task.ids
+        else:
+            ids = task.item.ids
+        self._new_ids[task] = ids
+        self.tokens += len(ids)
         return True
 
     def start(self) -> None:
-        if whole := [task for task in self.tasks if task.item.writes == 1]:
-            self._outputs = dict(zip(whole, self._backend.run([task.item for task in whole]), strict=True))
-        for task, ids in self._new.items():
+        one_pass_tasks = [task for task in self.tasks if task.item.writes == 1]
+        if one_pass_tasks:
+            outputs = self._backend.run([task.item for task in one_pass_tasks])
+            self._outputs = dict(zip(one_pass_tasks, outputs, strict=True))
+        for task, ids in self._new_ids.items():
             if task.item.writes > 1:
                 self._outputs[task], task.past = self._backend.run_on(ids, task.past)
 
@@ -55,7 +65,7 @@ class PaddedBatch:
 
     def settle(self) -> None:
         for task, outputs in self._outputs.items():
-            task.job.computed_tokens += len(self._new[task])
+            task.job.computed_tokens += len(self._new_ids[task])
             if task.item.writes > 1:
                 task.write(outputs[0])
             else:

@@ -76,12 +76,23 @@ class Outputs:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """NumPy's own pickling takes longer than all the engine's work on a cached item."""
-        items = [item if isinstance(item, ItemError) else (item.tobytes(), item.shape) for item in self.items]
+        items: list[Any] = []
+        for item in self.items:
+            if isinstance(item, ItemError):
+                items.append(item)
+            else:
+                items.append((item.tobytes(), item.shape))
         return _unpickled_outputs, (items, self.computed_tokens, self.queue_seconds)
 
 
 def _unpickled_outputs(items: list[Any], computed_tokens: int, queue_seconds: float) -> Outputs:
-    arrays = [item if isinstance(item, ItemError) else np.ndarray(item[1], np.float32, item[0]) for item in items]
+    arrays: list[Floats | ItemError] = []
+    for item in items:
+        if isinstance(item, ItemError):
+            arrays.append(item)
+        else:
+            data, shape = item
+            arrays.append(np.ndarray(shape, np.float32, data))
     return Outputs(arrays, computed_tokens, queue_seconds)
 
 
@@ -98,7 +109,7 @@ class Engines(Protocol):
     """One engine for each backbone, by its number."""
 
     async def load(self, sources: Mapping[str, ModelSource]) -> dict[str, LoadedModel]:
-        """As their files are now. Models on the same weights share one engine and cache."""
+        """Loads the models as their files are now. Those on the same weights share one engine and cache."""
 
     async def probe(self, model: LoadedModel, aggregate: Aggregate | None) -> list[float]:
         """Its raw scores for some ordinary texts. Empty unless all are finite."""
@@ -110,7 +121,7 @@ class Engines(Protocol):
         """Cancelling it drops the work that is left."""
 
     async def status(self) -> dict[int, EngineStatus]:
-        """One that is missing is dead."""
+        """An engine that is missing from the result is dead."""
 
 
 def check_size(tokens: int, queue_tokens: int) -> None:

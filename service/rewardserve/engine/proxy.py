@@ -48,23 +48,28 @@ class EngineService:
     """What the proxy's calls reach."""
 
     def __init__(self, host: "EngineHost") -> None:
-        self._host, self.load, self.unload, self.status = host, host.load, host.unload, host.status
+        self._host = host
+        self.load = host.load
+        self.unload = host.unload
+        self.status = host.status
         self.probe = host.probe
 
     def ping(self) -> None:
         pass
 
     def run(self, engine: int, sent: list[_Item]) -> Future[Outputs]:
-        items = [
-            Rendered(_ints(ids), _ints(positions), type_ids=_ints(types) if types else None, writes=writes, forks=forks)
-            for ids, positions, types, writes, forks in sent
-        ]
-        return self._host.submit(engine, items)
+        return self._host.submit(engine, list(map(_unpacked, sent)))
 
 
 def _packed(item: Rendered) -> _Item:
     types = None if item.type_ids is None else item.type_ids.tobytes()
     return item.ids.tobytes(), item.positions.tobytes(), types, item.writes, item.forks
+
+
+def _unpacked(item: _Item) -> Rendered:
+    ids, positions, types, writes, forks = item
+    type_ids = _ints(types) if types else None
+    return Rendered(_ints(ids), _ints(positions), type_ids=type_ids, writes=writes, forks=forks)
 
 
 def _ints(data: bytes) -> Ints:

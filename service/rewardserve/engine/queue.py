@@ -59,19 +59,25 @@ class FairQueue:
                 task.release()
 
     def _serve(self, job: Job, batch: Batch) -> bool:
-        # A turn is counted in new tokens, or jobs that take each other's recurrent states might never advance.
-        before, task = batch.tokens - batch.repeated, job.waiting[0]
+        """Whether the batch took all that was left of the job's next task."""
+        task = job.waiting[0]
         job.started = job.started or time.perf_counter()
-        if taken := task.closed or batch.add(task):
+        # A turn is counted in new tokens, or jobs that take each other's recurrent states might never advance.
+        before = batch.tokens - batch.repeated
+        taken = task.closed or batch.add(task)
+        new_tokens = batch.tokens - batch.repeated - before
+        if taken:
             job.waiting.popleft()
-        job.turn_tokens += max(batch.tokens - batch.repeated - before, taken)
+            new_tokens = max(new_tokens, 1)  # Cached items use up a turn too.
+        job.turn_tokens += new_tokens
         return taken
 
     def _promote_claimant(self) -> bool:
         """The first job finds no room in the cache, so one that is part-way through an item must go on."""
-        job = next((job for job in self._jobs if job.waiting and job.waiting[0].claim), None)
-        if job:
-            job.turn_tokens = 0
-            self._jobs.remove(job)
-            self._jobs.appendleft(job)
-        return job is not None
+        claimant = next((job for job in self._jobs if job.waiting and job.waiting[0].claim), None)
+        if claimant is None:
+            return False
+        claimant.turn_tokens = 0
+        self._jobs.remove(claimant)
+        self._jobs.appendleft(claimant)
+        return True

@@ -36,8 +36,9 @@ class Job:
         self._results[index] = result
         if len(self._results) == self._size:
             results = [self._results[n] for n in range(self._size)]
+            queue_seconds = (self.started or 0) - self.arrived
             with suppress(InvalidStateError):  # The caller may leave at any moment.
-                self.future.set_result(Outputs(results, self.computed_tokens, (self.started or 0) - self.arrived))
+                self.future.set_result(Outputs(results, self.computed_tokens, queue_seconds))
 
     def fail(self, error: BaseException) -> None:
         with suppress(InvalidStateError):
@@ -57,14 +58,17 @@ class Task:
     written: list[Floats] = field(default_factory=list)
     """For a judge: a row for each token that it has written."""
     tokens: list[int] = field(default_factory=list)
+    """The ids that it has written."""
     past: Any = None
-    """On the padded path, transformers' cache of all but the last of those."""
+    """On the padded backend, transformers' cache of all its tokens but the last."""
     paused: bool = False
     """It has written a token, and must be queued again for the next."""
 
     @property
     def ids(self) -> Ints:
-        return np.concatenate([self.item.ids, self.tokens]) if self.tokens else self.item.needed_ids
+        if self.tokens:
+            return np.concatenate([self.item.ids, self.tokens])
+        return self.item.needed_ids
 
     def write(self, row: Floats) -> None:
         token = NextToken.of(row[-SHARED_COLUMNS:])
@@ -133,6 +137,6 @@ class Runner(Protocol):
     def cached_tokens(self) -> int: ...
 
     def describe(self) -> dict[str, Any]:
-        """Which forward path this is, for `/models`."""
+        """Which backend this is, for `/models`."""
 
     def batch(self, budget: int) -> Batch: ...
