@@ -116,15 +116,15 @@ def test_the_least_recently_used_go_first_and_claims_never():
 
     def use(*sequence):
         claim = prefixes.claim(ints(sequence))
-        hits = int(prefixes.ready[claim.path].sum())
-        prefixes.ready[claim.path] = True
+        hits = int(prefixes.ready[claim.slots].sum())
+        prefixes.ready[claim.slots] = True
         claim.release()
         return hits
 
     assert [use(1, 1, 2, 2), use(1, 1, 3, 3), use(4, 4), use(1, 1, 2, 2), use(5, 5)] == [0, 2, 0, 4, 0]
     assert [use(4, 4), use(1, 1, 2, 2), use(1, 1, 3, 3)] == [2, 4, 2]
     held = prefixes.claim(ints([7] * 10))
-    assert sorted(held.path) == list(range(10)) and prefixes.claim(ints([8])) is None
+    assert sorted(held.slots) == list(range(10)) and prefixes.claim(ints([8])) is None
 
 
 @given(spare=st.integers(64, 80_000), longest=st.integers(1, 200_000), device=st.sampled_from(["cpu", "cuda"]))
@@ -164,5 +164,5 @@ def test_in_any_tiling_a_token_sees_exactly_its_ancestors_within_the_window(sequ
             assert rows == slice(len(seen), len(seen) + len(hidden)) and len(hidden) <= tiling.rows
             hidden = np.pad(hidden, [(0, 0), (len(slots[columns]) - hidden.shape[1], 0)])
             seen += [slots[columns][~row].tolist() for row in hidden]
-    ancestors = [run.path[: end + 1].tolist() for run in runs for end in range(run.start, len(run.path))]
+    ancestors = [run.slots[: end + 1].tolist() for run in runs for end in range(run.start, len(run.slots))]
     assert seen == [path[-window:] if window else path for path in ancestors]

@@ -21,7 +21,7 @@ class Request(ScoreOptions):
     model: str | None = None
     """May be left out when one reward is served, or one is the default."""
     fingerprint: str | None = None
-    """The request is refused unless the reward has this one, as in `/models` and in every reply."""
+    """The request is refused unless the reward has this one, as in `/models` and beside its scores."""
 
 
 class ScoreRequest(Request, Item):

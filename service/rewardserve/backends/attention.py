@@ -52,8 +52,8 @@ class Columns(NamedTuple):
     def of(cls, runs: Sequence[Run]) -> "Columns":
         return cls(
             ids=np.concatenate([run.ids for run in runs]),
-            positions=np.concatenate([np.arange(run.start, len(run.path)) for run in runs]),
-            slots=np.concatenate([run.path[run.start :] for run in runs]),
+            positions=np.concatenate([np.arange(run.start, len(run.slots)) for run in runs]),
+            slots=np.concatenate([run.slots[run.start :] for run in runs]),
         )
 
 

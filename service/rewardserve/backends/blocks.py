@@ -49,36 +49,36 @@ def _neighbours(runs: Sequence[Run], tiling: Tiling) -> Iterator[tuple[list[Run]
     """The runs of each group, and how many slots all of them start with."""
     members = [runs[0]]
     rows = len(runs[0].ids)
-    shared = len(runs[0].path)
-    total_context = len(runs[0].path)
+    shared = len(runs[0].slots)
+    total_context = len(runs[0].slots)
     for run in runs[1:]:
-        still_shared = common_prefix(members[0].path[:shared], run.path)
+        still_shared = common_prefix(members[0].slots[:shared], run.slots)
         # A group holds the slots that its runs share only once.
         keys = total_context - (len(members) - 1) * shared
-        keys_together = total_context + len(run.path) - len(members) * still_shared
+        keys_together = total_context + len(run.slots) - len(members) * still_shared
         rows_together = rows + len(run.ids)
-        scores_apart = rows * keys + len(run.ids) * len(run.path)
+        scores_apart = rows * keys + len(run.ids) * len(run.slots)
         scores_together = rows_together * keys_together
         if rows_together > tiling.rows or scores_together > scores_apart + tiling.call_cost:
             yield members, shared
             members = [run]
             rows = len(run.ids)
-            shared = len(run.path)
-            total_context = len(run.path)
+            shared = len(run.slots)
+            total_context = len(run.slots)
         else:
             members.append(run)
             rows = rows_together
             shared = still_shared
-            total_context += len(run.path)
+            total_context += len(run.slots)
     yield members, shared
 
 
 def _group(runs: list[Run], shared: int, first_row: int, window: int | None, most_rows: int) -> Group:
     """Its keys are the `shared` slots and then the rest of each run's, so a shared key's column is its position."""
-    slots = np.concatenate([runs[0].path[:shared], *(run.path[shared:] for run in runs)])
-    key_positions = np.concatenate([np.arange(shared), *(np.arange(shared, len(run.path)) for run in runs)])
-    key_runs = np.repeat(np.arange(_EVERY_RUN, len(runs)), [shared, *(len(run.path) - shared for run in runs)])
-    row_positions = np.concatenate([np.arange(run.start, len(run.path)) for run in runs])
+    slots = np.concatenate([runs[0].slots[:shared], *(run.slots[shared:] for run in runs)])
+    key_positions = np.concatenate([np.arange(shared), *(np.arange(shared, len(run.slots)) for run in runs)])
+    key_runs = np.repeat(np.arange(_EVERY_RUN, len(runs)), [shared, *(len(run.slots) - shared for run in runs)])
+    row_positions = np.concatenate([np.arange(run.start, len(run.slots)) for run in runs])
     row_runs = np.repeat(np.arange(len(runs)), [len(run.ids) for run in runs])
 
     blocks = []

@@ -100,7 +100,7 @@ class Recurrence:
 
     def _make_room(self, store: Store, runs: Sequence[Run]) -> dict[int, dict[int, State]]:
         """Gives the states that the batch starts from."""
-        written = np.concatenate([run.path[run.start :] for run in runs])
+        written = np.concatenate([run.slots[run.start :] for run in runs])
         for slot in np.intersect1d(list(store.states), written).tolist():
             del store.states[slot]  # Its slot may now hold another token.
         start_states = {slot: store.states[slot] for slot in self._parents & store.states.keys()}
@@ -149,14 +149,14 @@ def _forks(runs: Sequence[Run]) -> list[int]:
     """The slots of the forks that lie in this batch: each run's most needed, then each run's second, and so on."""
     by_run = []
     for run in reversed(runs):  # The last comes first, since only it can be unfinished.
-        lengths = [length for length in run.forks if run.start < length <= len(run.path)]
-        by_run.append([int(run.path[length - 1]) for length in lengths])
+        lengths = [length for length in run.forks if run.start < length <= len(run.slots)]
+        by_run.append([int(run.slots[length - 1]) for length in lengths])
     by_need = chain.from_iterable(zip_longest(*by_run))
     return list(dict.fromkeys(slot for slot in by_need if slot is not None))
 
 
 def _parent_slot(run: Run) -> int:
-    return int(run.path[run.start - 1]) if run.start else _NO_SLOT
+    return int(run.slots[run.start - 1]) if run.start else _NO_SLOT
 
 
 def _cut(runs: Sequence[Run], forks: list[int], longest: int) -> Iterator[_Segment]:
@@ -164,7 +164,7 @@ def _cut(runs: Sequence[Run], forks: list[int], longest: int) -> Iterator[_Segme
     cut_after = {*forks, *(_parent_slot(run) for run in runs if run.start)}
     row = 0
     for run in runs:
-        slots = [_parent_slot(run), *run.path[run.start :].tolist()]
+        slots = [_parent_slot(run), *run.slots[run.start :].tolist()]
         cuts = [offset for offset, slot in enumerate(slots) if slot in cut_after]
         edges = sorted({0, *cuts, len(run.ids)})
         for top, bottom in pairwise(edges):

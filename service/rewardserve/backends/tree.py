@@ -13,14 +13,14 @@ class Run(NamedTuple):
     """Consecutive tokens of one sequence that go through the backbone together."""
 
     ids: Ints
-    path: Ints
+    slots: Ints
     """The slot of every token from the sequence's start to the run's end: all that the run attends to."""
     forks: Sequence[int] = ()
     """After how many of the sequence's tokens later batches may go on. The most needed come first."""
 
     @property
     def start(self) -> int:
-        return len(self.path) - len(self.ids)
+        return len(self.slots) - len(self.ids)
 
 
 @dataclass(slots=True, eq=False)

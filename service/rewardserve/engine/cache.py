@@ -13,7 +13,7 @@ from rewardserve.model.arrays import Ints
 class Claim(NamedTuple):
     """A sequence's slots, which cannot be evicted until it is released."""
 
-    path: Ints
+    slots: Ints
     release: Callable[[], None]
 
 

@@ -82,7 +82,7 @@ class EngineHost:
         for rows in outputs.items:
             if isinstance(rows, ItemError):
                 return []
-            values = position_values(model.spec, model.own(rows))
+            values = position_values(model.spec, model.own_outputs(rows))
             scores.append(aggregated(model.spec, values, aggregate))
         return scores
 

@@ -67,7 +67,7 @@ class PackedBatch:
         if task.claim is None:
             return False
         self.tasks.append(task)
-        slots = task.claim.path[: len(ids)]
+        slots = task.claim.slots[: len(ids)]
         [missing] = (~self._runner.cache.ready[slots]).nonzero()
         if len(missing):
             stop = int(missing[-1]) + 1
@@ -123,9 +123,9 @@ class PackedBatch:
         if not np.isfinite(computed).all():
             raise NonFinite
         if self._runner.backend.writes:
-            read_slots = [run.path[-1:] for run in self._runs.values()]
+            read_slots = [run.slots[-1:] for run in self._runs.values()]
         else:
-            read_slots = [run.path[run.start :] for run in self._runs.values()]
+            read_slots = [run.slots[run.start :] for run in self._runs.values()]
         self._runner.outputs[np.concatenate(read_slots)] = computed
 
     def settle(self) -> None:
@@ -135,15 +135,15 @@ class PackedBatch:
             if not task.claim:
                 continue
             if self._runner.backend.writes:
-                last_slot = self._runs[task].path[-1]
+                last_slot = self._runs[task].slots[-1]
                 task.write(self._runner.outputs[last_slot])
             else:
-                read_slots = task.claim.path[task.item.positions]
+                read_slots = task.claim.slots[task.item.positions]
                 task.settle(self._runner.outputs[read_slots])
 
     def discard(self) -> None:
         for run in self._runs.values():
-            self._runner.cache.ready[run.path[run.start :]] = False
+            self._runner.cache.ready[run.slots[run.start :]] = False
 
 
 def _with_room_to_write(task: Task) -> Ints:

@@ -59,7 +59,7 @@ class LoadedModel:
     """For `/models`."""
     calibration: Calibration | None = None
 
-    def own(self, outputs: Floats) -> Floats:
+    def own_outputs(self, outputs: Floats) -> Floats:
         """This head's columns of the engine's outputs, at its temperature."""
         if self.calibration and self.calibration.temperature:
             return outputs[:, self.columns] / np.float32(self.calibration.temperature)

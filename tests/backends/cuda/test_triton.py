@@ -109,7 +109,7 @@ def test_attention_is_the_formula_for_any_heads_window_and_cap(
 ):
     runs, _ = fold([ints([9] * stem + sequence) for sequence in sequences])
     slots, runs = sum(len(run.ids) for run in runs), runs[cached:] or runs
-    seen = [run.path[: end + 1][-(window or 0) :] for run in runs for end in range(run.start, len(run.path))]
+    seen = [run.slots[: end + 1][-(window or 0) :] for run in runs for end in range(run.start, len(run.slots))]
     torch.manual_seed(0)
     (keys, values), q = torch.randn(2, slots, key_heads, width), torch.randn(len(seen), key_heads * sharing, width)
     expected = []

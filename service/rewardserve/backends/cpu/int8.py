@@ -105,7 +105,7 @@ def quantize(model: nn.Module, embeddings: nn.Module, forward: Forward, calibrat
     for parent, name in product_places(model):
         getattr(parent, name).register_forward_pre_hook(watch)
     runs, _ = fold(calibration.sequences)
-    forward([run for run in runs if run.path[-1] < forward.store.slots])
+    forward([run for run in runs if run.slots[-1] < forward.store.slots])
     precise = PreciseRows(embeddings, calibration.control_ids)
     swap_products(model, lambda product: Int8Linear(product, sizes.pop(product), precise))
 

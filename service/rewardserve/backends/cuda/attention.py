@@ -56,7 +56,7 @@ def plan_tiles(runs: Sequence[Run], tiling: Tiling) -> Ints:
 
     A tile is its first row in the batch, its tokens, where its run's slots start in the plan, and its first position.
     """
-    lengths, depths = np.array([[len(run.ids), len(run.path)] for run in runs]).T
+    lengths, depths = np.array([[len(run.ids), len(run.slots)] for run in runs]).T
     tile_counts = -(-lengths // tiling.tokens)
     run_of_tile = np.repeat(np.arange(len(runs)), tile_counts)
     tile_count = len(run_of_tile)
@@ -68,7 +68,7 @@ def plan_tiles(runs: Sequence[Run], tiling: Tiling) -> Ints:
     first_positions = (depths - lengths)[run_of_tile] + offset_in_run
     tiles = np.stack([first_rows, tokens, slots_starts, first_positions], axis=1)
     # A run's last tiles take longest, so they start first.
-    return np.concatenate([[tile_count], tiles[::-1].ravel(), *(run.path for run in runs)])
+    return np.concatenate([[tile_count], tiles[::-1].ravel(), *(run.slots for run in runs)])
 
 
 def attend_in_place(layer: Layer, tiling: Tiling, plan: Tensor, q_THD: Tensor, keys: Tensor, values: Tensor) -> None:

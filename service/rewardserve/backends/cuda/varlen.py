@@ -90,7 +90,7 @@ class VarlenAttention:
     @classmethod
     def of(cls, kernel: Kernel, runs: Sequence[Run], store: Store | None, device: torch.device) -> Self:
         most_queries = max(len(run.ids) for run in runs)
-        most_keys = max(len(run.path) for run in runs)
+        most_keys = max(len(run.slots) for run in runs)
         attention = cls(kernel, store, most_queries, most_keys, *to_device(_arrays(runs), device))
         attention.runs = runs
         return attention
@@ -126,9 +126,9 @@ def _with_sinks(attend: Kernel, sinks_H: Tensor) -> Tensor:
 
 def _arrays(runs: Sequence[Run]) -> list[Ints]:
     """In the order of VarlenAttention's tensors."""
-    key_slots = np.concatenate([run.path for run in runs])
+    key_slots = np.concatenate([run.slots for run in runs])
     query_edges = ints(np.cumsum([0, *(len(run.ids) for run in runs)]))
-    key_edges = ints(np.cumsum([0, *(len(run.path) for run in runs)]))
+    key_edges = ints(np.cumsum([0, *(len(run.slots) for run in runs)]))
     return [*Columns.of(runs), key_slots, query_edges, key_edges]
 
 
@@ -167,7 +167,7 @@ class GraphedForward:
 
     def __call__(self, runs: Sequence[Run]) -> Tensor:
         tokens = sum(len(run.ids) for run in runs)
-        context = sum(len(run.path) for run in runs)
+        context = sum(len(run.slots) for run in runs)
         for size, (inputs, replay) in reversed(self._graphs.items()):
             # The padding is one more run, of at least one token, with a key for each of its queries.
             padding = size.tokens - tokens

@@ -106,12 +106,12 @@ class ModelReward:
         rows = done.items[0]
         if isinstance(rows, ItemError):
             raise rows
-        return self.loaded.own(rows), done.computed_tokens
+        return self.loaded.own_outputs(rows), done.computed_tokens
 
     def _read_out(self, item: Rendered, rows: Floats | ItemError, options: ScoreOptions) -> ItemScore | ItemError:
         if isinstance(rows, ItemError):
             return rows
-        return read_out(self._spec, item, self.loaded.own(rows), options)
+        return read_out(self._spec, item, self.loaded.own_outputs(rows), options)
 
     async def _render_aside(self, samples: Sequence[Sample], options: ScoreOptions) -> list[Rendered | ItemError]:
         abandoned = Event()
