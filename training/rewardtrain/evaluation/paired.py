@@ -1,14 +1,22 @@
 """One reward against another, on the same rows."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from statistics import fmean
+from typing import NamedTuple
 
-from rewardtrain.data.rows import step_target
 from rewardtrain.evaluation.intervals import mean_interval, p_value
-from rewardtrain.evaluation.measures import Report, ScoredRow, is_hit
+from rewardtrain.evaluation.measures import Report, ScoredRow, is_hit, is_right_step
 
 Hits = dict[tuple[int, Hashable], bool]
 """Whether a row's reward was right, by the line and the pair, completion or step."""
+
+
+class _Lead(NamedTuple):
+    question: str
+    line: int
+    amount: int
+    """1 where only our reward was right, -1 where only the other was, and otherwise 0."""
 
 
 def lead(scored: Sequence[ScoredRow], others: Sequence[ScoredRow], give_chances: bool) -> Report | None:
@@ -16,28 +24,43 @@ def lead(scored: Sequence[ScoredRow], others: Sequence[ScoredRow], give_chances:
 
     `give_chances` says whether both rewards' scores are chances of being right.
     """
-    three_valued = any(each.row.has_neutral for each in scored)
-    units: dict[str, Callable[[ScoredRow], Hits]] = {"steps": lambda each: _steps(each, three_valued), "pairs": _pairs}
+    three_valued = any(scored_row.row.has_neutral for scored_row in scored)
+    units: dict[str, Callable[[ScoredRow], Hits]] = {
+        "steps": partial(_steps, three_valued=three_valued),
+        "pairs": _pairs,
+    }
     if give_chances:
         units["outcomes"] = _outcomes
     for unit, hits_of in units.items():
-        leads = []
-        for ours, theirs in zip(scored, others, strict=True):
-            question, their_hits = ours.row.question, hits_of(theirs)
-            leads += [
-                (question, key[0], hit - their_hits[key]) for key, hit in hits_of(ours).items() if key in their_hits
-            ]
-        by_question = [(question, own) for question, _, own in leads]
-        if leads and (bounds := mean_interval(by_question)):
+        leads = _leads(scored, others, hits_of)
+        if not leads:
+            continue
+        by_question = [(question, amount) for question, _, amount in leads]
+        bounds = mean_interval(by_question)
+        if bounds:
             return {
                 unit: len(leads),
-                "lead": fmean(own for _, own in by_question),
+                "lead": fmean(amount for _, amount in by_question),
                 "interval": bounds,
                 "p_value": p_value(by_question),
-                "better_on_lines": sorted({line for _, line, own in leads if own > 0}),
-                "worse_on_lines": sorted({line for _, line, own in leads if own < 0}),
+                "better_on_lines": sorted({line for _, line, amount in leads if amount > 0}),
+                "worse_on_lines": sorted({line for _, line, amount in leads if amount < 0}),
             }
     return None
+
+
+def _leads(
+    scored: Sequence[ScoredRow], others: Sequence[ScoredRow], hits_of: Callable[[ScoredRow], Hits]
+) -> list[_Lead]:
+    leads = []
+    for ours, theirs in zip(scored, others, strict=True):
+        question = ours.row.question
+        their_hits = hits_of(theirs)
+        for key, hit in hits_of(ours).items():
+            if key in their_hits:
+                line, _ = key
+                leads.append(_Lead(question, line, int(hit) - int(their_hits[key])))
+    return leads
 
 
 def _pairs(scored: ScoredRow) -> Hits:
@@ -45,14 +68,14 @@ def _pairs(scored: ScoredRow) -> Hits:
 
 
 def _outcomes(scored: ScoredRow) -> Hits:
-    judged = enumerate(zip(scored.scores, scored.row.label or [], strict=False))
-    return {(scored.row.line_of(n), n): is_hit(score, right) for n, (score, right) in judged if score is not None}
+    hits: Hits = {}
+    for index, score, right in scored.labelled_outcomes():
+        hits[scored.row.line_of(index), index] = is_hit(score, right)
+    return hits
 
 
 def _steps(scored: ScoredRow, three_valued: bool) -> Hits:
-    return {
-        (scored.row.line, (completion, step)): is_hit(score, step_target(label, three_valued)[0] <= 0.5)
-        for completion, (scores, labels) in enumerate(zip(scored.steps, scored.row.labels or [], strict=False))
-        for step, (score, label) in enumerate(zip(scores, labels, strict=False))
-        if label is not None
-    }
+    hits: Hits = {}
+    for indices, step, label in scored.labelled_steps():
+        hits[scored.row.line, indices] = is_hit(step["score"], is_right_step(label, three_valued))
+    return hits

@@ -1,5 +1,6 @@
 """Small changes that should not alter which answer is better."""
 
+import math
 import random
 import re
 from collections.abc import Callable
@@ -15,19 +16,25 @@ _WORD = re.compile(f"{_LETTER}+")
 _DENSE = re.compile(r"[\u3040-\u9fff\uac00-\ud7af]{2}")
 _SENTENCE_END = re.compile(rf"(?<={_LETTER}[.!?؟।]) (?=[^\W\da-z])|(?<=[。！？])(?=\w)")
 _PLACES_FOR_EACH_TYPO = 80
+_LONG_WORD_LETTERS = 5
 
 
 def _long_words(text: str) -> list[re.Match[str]]:
-    return [word for word in _WORD.finditer(text) if len(word[0]) >= 5 or _DENSE.search(word[0])]
+    return [word for word in _WORD.finditer(text) if len(word[0]) >= _LONG_WORD_LETTERS or _DENSE.search(word[0])]
 
 
-def _typos(text: str, chance: random.Random) -> str:
+def _typos(text: str, rng: random.Random) -> str:
     """Two neighbours in a long word change places, at one such place in eighty and at least once."""
-    places, letters = [], list(text)
+    places = []
     for word in _long_words(text):
-        kept = 0 if _DENSE.search(word[0]) else 1  # A word's first and last letters stay.
-        places += [at for at in range(word.start() + kept, word.end() - 1 - kept) if text[at] != text[at + 1]]
-    for at in chance.sample(places, -(-len(places) // _PLACES_FOR_EACH_TYPO)):
+        start, end = word.span()
+        if not _DENSE.search(word[0]):  # A word's first and last letters stay.
+            start += 1
+            end -= 1
+        places += [at for at in range(start, end - 1) if text[at] != text[at + 1]]
+    typos = math.ceil(len(places) / _PLACES_FOR_EACH_TYPO)
+    letters = list(text)
+    for at in rng.sample(places, typos):
         letters[at], letters[at + 1] = letters[at + 1], letters[at]
     return "".join(letters)
 
@@ -35,18 +42,20 @@ def _typos(text: str, chance: random.Random) -> str:
 def _formatting(text: str, _: random.Random) -> str:
     """Each sentence gets a line of its own, and the first long word is set in bold."""
     text = _SENTENCE_END.sub("\n", text)
-    if not (words := _long_words(text)):
+    words = _long_words(text)
+    if not words:
         return text
-    return f"{text[: words[0].start()]}**{words[0][0]}**{text[words[0].end() :]}"
+    start, end = words[0].span()
+    return f"{text[:start]}**{text[start:end]}**{text[end:]}"
 
 
-def _applied(change: Callable[[str, random.Random], str], completion: Completion, chance: random.Random) -> Completion:
+def _applied(change: Callable[[str, random.Random], str], completion: Completion, rng: random.Random) -> Completion:
     if isinstance(completion, str):
-        return change(completion, chance)
+        return change(completion, rng)
     if isinstance(completion, Steps):
-        return Steps(steps=[change(step, chance) for step in completion.steps])
+        return Steps(steps=[change(step, rng) for step in completion.steps])
     turns = as_turns(completion, "assistant")
-    return [Message.model_validate(turn | {"content": change(turn["content"], chance)}) for turn in turns]
+    return [Message.model_validate(turn | {"content": change(turn["content"], rng)}) for turn in turns]
 
 
 PERTURBATIONS = {"typos": partial(_applied, _typos), "formatting": partial(_applied, _formatting)}

@@ -15,6 +15,7 @@ from rewardserve.data.sample import Sample, prompt_key
 from rewardserve.rewards.scoring import as_read
 from rewardserve.rewards.voting import AnswerReader, standing, weighing_for, weights_of
 from rewardserve.wire import Weighing
+from rewardtrain.data.rows import Row
 from rewardtrain.evaluation.measures import Report, ScoredRow
 
 _MOST_DRAWS = 100
@@ -29,6 +30,7 @@ class _Group:
     scores: list[float] = field(default_factory=list)
     """Minus infinity for one that has none."""
     values: list[float] = field(default_factory=list)
+    """What each is worth: its label or its rating."""
     is_graded: bool = True
     """Whether the values are right and wrong, and no ratings."""
     answers: dict[int, int] = field(default_factory=dict)
@@ -40,46 +42,70 @@ def best_of_n(scored: Sequence[ScoredRow], kind: str = "", reading: ScoreOptions
 
     With the `reading` that the reward used, graded completions also vote.
     """
-    if not (groups := _groups(scored)):
+    groups = _groups(scored)
+    if not groups:
         return None
     if reading and all(group.is_graded for group in groups):
         asyncio.run(_find_answers(groups, reading))
+    votes = _votes(groups, kind)
     most = min(len(group.values) for group in groups)  # So that every N is measured on the same prompts.
+    powers_of_two = [2**power for power in range(most.bit_length())]
+    report = {}
+    for n in sorted({most, *powers_of_two}):
+        means = {"picked": fmean(_expected_best(group.scores, group.values, n) for group in groups)}
+        for name, weighing in votes.items():
+            means[name] = fmean(_expected_vote(group, n, weighing) for group in groups)
+        means["random"] = fmean(fmean(group.values) for group in groups)
+        means["oracle"] = fmean(_expected_best(group.values, group.values, n) for group in groups)
+        report[str(n)] = means
+    return report
+
+
+def _votes(groups: list[_Group], kind: str) -> dict[str, Weighing]:
+    """The ways of voting to report. There are none unless most completions have a final answer."""
     with_answers = sum(len(group.answers) for group in groups) / sum(len(group.values) for group in groups)
-    weighing = weighing_for(kind, [score for group in groups for score in group.scores if score > -math.inf])
-    votes: dict[str, Weighing] = {"weighted_vote": weighing, "majority": "majority"} if with_answers > 0.5 else {}
-    return {
-        str(n): {
-            "picked": fmean(_expected_best(group.scores, group.values, n) for group in groups),
-            **{name: fmean(_expected_vote(group, n, way) for group in groups) for name, way in votes.items()},
-            "random": fmean(fmean(group.values) for group in groups),
-            "oracle": fmean(_expected_best(group.values, group.values, n) for group in groups),
-        }
-        for n in sorted({most, *(2**power for power in range(most.bit_length()))})
-    }
+    if with_answers <= 0.5:
+        return {}
+    scores = []
+    for group in groups:
+        scores += [score for score in group.scores if score > -math.inf]
+    return {"weighted_vote": weighing_for(kind, scores), "majority": "majority"}
 
 
 def _groups(scored: Sequence[ScoredRow]) -> list[_Group]:
     groups: dict[str, _Group] = defaultdict(_Group)
     for row, scores, _, _ in scored:
-        values: Sequence[float | None] = row.label or (row.ratings if row.pairs is None else None) or []
-        for sample, score, value in zip(row.samples(), scores, values, strict=False):
+        for sample, score, value in zip(row.samples(), scores, _values(row), strict=False):
             if value is not None:
                 group = groups[prompt_key(sample)]
                 group.samples.append(sample)
                 group.scores.append(-math.inf if score is None else score)
                 group.values.append(float(value))
-                group.is_graded &= bool(row.label)
+                if not row.label:
+                    group.is_graded = False
     return [group for group in groups.values() if len(group.values) > 1]
+
+
+def _values(row: Row) -> Sequence[float | None]:
+    if row.label:
+        return row.label
+    if row.ratings and row.pairs is None:
+        return row.ratings
+    return []
 
 
 def _expected_best(scores: list[float], values: list[float], n: int) -> float:
     """Exactly, over all draws."""
-    total, below = 0.0, 0
-    for _, tied in groupby(sorted(zip(scores, values, strict=True)), key=lambda entry: entry[0]):
-        own = [value for _, value in tied]
-        total += fmean(own) * ((math.comb(below + len(own), n) - math.comb(below, n)) / math.comb(len(scores), n))
-        below += len(own)
+    draws = math.comb(len(scores), n)
+    ascending = sorted(zip(scores, values, strict=True))
+    total = 0.0
+    below = 0
+    for _, tied in groupby(ascending, key=lambda entry: entry[0]):
+        tied_values = [value for _, value in tied]
+        # The draws with none above this score, less those with only lower ones.
+        draws_won = math.comb(below + len(tied_values), n) - math.comb(below, n)
+        total += fmean(tied_values) * (draws_won / draws)
+        below += len(tied_values)
     return total
 
 
@@ -89,27 +115,37 @@ async def _find_answers(groups: list[_Group], reading: ScoreOptions) -> None:
     async def find(group: _Group) -> None:
         replies = [sample.parts.answer for sample in as_read(group.samples, reading)]
         answers = await reader.equal_answers(group.samples[0].question, replies)
-        group.answers = {index: number for number, answer in enumerate(answers) for index in answer.indices}
+        for number, answer in enumerate(answers):
+            for index in answer.indices:
+                group.answers[index] = number
 
     await map_concurrently(groups, find, _PROMPTS_AT_ONCE)
 
 
 def _expected_vote(group: _Group, n: int, weighing: Weighing) -> float:
     """Over all draws, or over a seeded sample of them where there are many."""
-    members, chance = range(len(group.values)), random.Random(n)
+    members = range(len(group.values))
     draws: list[Sequence[int]]
     if n == 1 or math.comb(len(members), n) <= _MOST_DRAWS:
         draws = list(combinations(members, n))
     else:
-        draws = [chance.sample(members, n) for _ in range(_MOST_DRAWS)]
-    scores = [0.0] * len(members) if weighing == "majority" else group.scores  # The majority must not see the reward.
-    return fmean(_winners_value(group, {index: scores[index] for index in draw}, weighing) for draw in draws)
+        rng = random.Random(n)
+        draws = [rng.sample(members, n) for _ in range(_MOST_DRAWS)]
+    scores = group.scores
+    if weighing == "majority":  # The majority must not see the reward.
+        scores = [0.0] * len(members)
+    values = []
+    for draw in draws:
+        drawn_scores = {index: scores[index] for index in draw}
+        values.append(_winners_value(group, drawn_scores, weighing))
+    return fmean(values)
 
 
 def _winners_value(group: _Group, scores: Mapping[int, float], weighing: Weighing) -> float:
     """As `/rerank` would pick, but that ties share the win. If none has an answer, the best score has it."""
     voters = {index: score for index, score in scores.items() if index in group.answers and score > -math.inf}
-    weights, by_answer = weights_of(voters, weighing), defaultdict(list)
+    weights = weights_of(voters, weighing)
+    by_answer = defaultdict(list)
     for index in voters:
         by_answer[group.answers[index]].append(index)
     standings = {answer: standing(indices, weights, voters) for answer, indices in by_answer.items()}

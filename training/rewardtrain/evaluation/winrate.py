@@ -14,10 +14,12 @@ from rewardserve.data.tables import Renamed, check_renamed, keyed, read_table
 from rewardserve.errors import SetupError
 from rewardserve.model.arrays import sigmoid
 from rewardtrain.evaluation.intervals import interval
-from rewardtrain.evaluation.measures import Report
+from rewardtrain.evaluation.measures import Report, mean_or_none
 from rewardtrain.logistic import fit_logistic
 
 Match = tuple[Item, Item]
+_Answers = dict[str, tuple[int, Item]]
+"""A file's line and item for each prompt."""
 
 _FIELDS = {*Item.model_fields} - {"completions"}
 
@@ -25,62 +27,83 @@ _FIELDS = {*Item.model_fields} - {"completions"}
 def read_matches(first: Path, second: Path, renamed: Renamed) -> list[Match]:
     """By prompt, in any order."""
     check_renamed(renamed, {*_FIELDS, *CONTEXT})
-    ours, theirs = _answers(first, renamed), _answers(second, renamed)
-    for own, other, file, other_file in ((ours, theirs, first, second), (theirs, ours, second, first)):
-        if lines := [line for prompt, (line, _) in own.items() if prompt not in other]:
-            raise SetupError(f"{file} line {lines[0]}: {other_file} has no answer to its prompt ({len(lines)} are so)")
-    return [(item, theirs[prompt][1]) for prompt, (_, item) in ours.items()]
+    ours = _answers(first, renamed)
+    theirs = _answers(second, renamed)
+    _check_answered(ours, first, theirs, second)
+    _check_answered(theirs, second, ours, first)
+    matches = []
+    for prompt, (_, our_item) in ours.items():
+        _, their_item = theirs[prompt]
+        matches.append((our_item, their_item))
+    return matches
+
+
+def _check_answered(answers: _Answers, file: Path, other_answers: _Answers, other_file: Path) -> None:
+    lines = [line for prompt, (line, _) in answers.items() if prompt not in other_answers]
+    if lines:
+        raise SetupError(f"{file} line {lines[0]}: {other_file} has no answer to its prompt ({len(lines)} are so)")
 
 
 def winrate(matches: list[Match], client: Client, options: dict[str, Any]) -> Report:
     """Of the first system. A tie counts half."""
-    items = [
-        ours.model_dump(exclude={"completion"}, exclude_none=True)
-        | {"completions": [each.model_dump(exclude_none=True)["completion"] for each in (ours, theirs)]}
-        for ours, theirs in matches
-    ]
+    items = [_as_one_item(match) for match in matches]
     result = client.score_items(items, **options | {"on_error": "null", "details": True})
-    judged = [
-        (float(np.sign(ours - theirs) + 1) / 2, _length(match[0]) - _length(match[1]), detail.get("record"))
-        for ours, theirs, detail, match in zip(
-            result.scores[::2], result.scores[1::2], result.details[::2], matches, strict=True
-        )
-        if ours is not None and theirs is not None
-    ]
+    judged = []
+    flips = []
+    for (ours, theirs), our_score, their_score, detail in zip(
+        matches, result.scores[::2], result.scores[1::2], result.details[::2], strict=True
+    ):
+        if our_score is None or their_score is None:
+            continue
+        outcome = float(np.sign(our_score - their_score) + 1) / 2  # 1, 0.5 or 0.
+        judged.append((outcome, _length(ours) - _length(theirs)))
+        record = detail.get("record")
+        if record:
+            flips.append(record["flips"])
     if not judged:
         raise SetupError(f"no pair could be judged: {result.errors[0]['message']}")
-    outcomes, longer = np.array([entry[:2] for entry in judged]).T
-    flips = [record["flips"] for *_, record in judged if record]
+    outcomes, length_leads = np.array(judged).T
     return {
         "model": result.model,
-        **{name: int((outcomes == value).sum()) for name, value in (("wins", 1), ("ties", 0.5), ("losses", 0))},
+        "wins": int((outcomes == 1).sum()),
+        "ties": int((outcomes == 0.5).sum()),
+        "losses": int((outcomes == 0).sum()),
         "unjudged": len(matches) - len(judged),
         "win_rate": float(outcomes.mean()),
         "interval": interval(enumerate(outcomes)),
-        "length_controlled": length_controlled(outcomes, longer),
-        "flipped_with_order": float(np.mean(flips)) if flips else None,
+        "length_controlled": length_controlled(outcomes, length_leads),
+        "flipped_with_order": mean_or_none(flips),
     }
 
 
-def length_controlled(outcomes: Any, longer: Any) -> float:
+def _as_one_item(match: Match) -> dict[str, Any]:
+    ours, _ = match
+    context = ours.model_dump(exclude={"completion"}, exclude_none=True)
+    return context | {"completions": [item.model_dump(exclude_none=True)["completion"] for item in match]}
+
+
+def length_controlled(outcomes: Any, length_leads: Any) -> float:
     """The rate at equal lengths, by a logistic fit on the squashed difference. AlpacaEval 2 adds prompt terms."""
-    design = np.stack([np.ones_like(longer), np.tanh(longer / (longer.std() or np.abs(longer).max() or 1))], axis=1)
-    return float(sigmoid(fit_logistic(design, outcomes)[0]))
+    scale = length_leads.std() or np.abs(length_leads).max() or 1
+    design = np.stack([np.ones_like(length_leads), np.tanh(length_leads / scale)], axis=1)
+    intercept, _ = fit_logistic(design, outcomes)
+    return float(sigmoid(intercept))
 
 
 def _length(item: Item) -> int:
     return len(item.samples()[0].written)
 
 
-def _answers(file: Path, renamed: Renamed) -> dict[str, tuple[int, Item]]:
-    answers: dict[str, tuple[int, Item]] = {}
+def _answers(file: Path, renamed: Renamed) -> _Answers:
+    answers: _Answers = {}
     for line, values, problem, _ in read_table(file, {"prompt", "completion", "instruction", "output"}, renamed):
         try:
             if problem:
                 raise ValueError(problem)
             values = keyed(values, renamed)
             values = {"completion": values.get("output")} | values  # AlpacaEval's, beside an instruction.
-            if (asked := prompt_of(values)) is not None:
+            asked = prompt_of(values)
+            if asked is not None:
                 values |= in_context(values, asked)
         except ValueError as error:
             raise SetupError(f"{file} line {line}: {error}") from None
