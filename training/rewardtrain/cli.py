@@ -5,6 +5,7 @@ import atexit
 import json
 import os
 import sys
+from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -27,19 +28,27 @@ _OVER_THRESHOLD = 3
 
 
 def main() -> None:
+    flags = vars(_parser().parse_args())
+    with command("rewardtrain"):
+        if not (find_spec("datasets") and find_spec("matplotlib")):
+            raise SetupError('it needs the train extra: in a clone, pip install ".[train]"')
+        run = flags.pop("run")
+        run(flags)
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="rewardtrain", description="Train, evaluate and audit reward models.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add(name: str, purpose: str, usage: str, run: object) -> argparse.ArgumentParser:
-        added = commands.add_parser(name, help=purpose, description=purpose, usage=f"%(prog)s {usage} [options]")
-        added.set_defaults(run=run)
-        return added
+    def add(name: str, purpose: str, usage: str, run: Callable[[dict[str, Any]], None]) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=purpose, description=purpose, usage=f"%(prog)s {usage} [options]")
+        subparser.set_defaults(run=run)
+        return subparser
 
     for kind, purpose in _KINDS.items():
         training = add(kind, purpose, "--model BASE --data FILE_OR_HUB_ID --output DIR", partial(_train, kind))
         training.add_argument("--recipe", type=Path, help="a TOML file of these settings; flags beat it")
-        others = {name for other, names in ONLY_FOR.items() if other != kind for name in names}
-        add_flags(training, "settings", Settings, without=others)
+        add_flags(training, "settings", Settings, without=_only_for_other_kinds(kind))
 
     where = "(--model MODEL | --url URL)"
     evaluation = add("eval", "measure a reward against labelled data", f"{where} --data FILE_OR_HUB_ID", _evaluate)
@@ -68,20 +77,24 @@ def main() -> None:
     comparison.add_argument("--json", action="store_true", help="print JSON, and not a table")
     add_flags(comparison, "the files", FileOptions)
     add_reward_flags(comparison)
+    return parser
 
-    flags = vars(parser.parse_args())
-    with command("rewardtrain"):
-        if not (find_spec("datasets") and find_spec("matplotlib")):
-            raise SetupError('it needs the train extra: in a clone, pip install ".[train]"')
-        flags.pop("run")(flags)
+
+def _only_for_other_kinds(kind: TrainedKind) -> set[str]:
+    settings: set[str] = set()
+    for other, names in ONLY_FOR.items():
+        if other != kind:
+            settings.update(names)
+    return settings
 
 
 def _train(kind: TrainedKind, flags: dict[str, Any]) -> None:
-    recipe = flags.pop("recipe")
-    settings = validated(Settings, (read_toml(recipe) if recipe else {}) | flags, "settings")
+    recipe_file = flags.pop("recipe")
+    recipe = read_toml(recipe_file) if recipe_file else {}
+    settings = validated(Settings, recipe | flags, "settings")
     from rewardtrain.run import train
 
-    _kept = train(kind, settings)
+    _trainer = train(kind, settings)  # Held until the exit: freeing gloo's group can deadlock.
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         _exit_without_shutdown()
 
@@ -101,13 +114,15 @@ def _evaluate(flags: dict[str, Any]) -> None:
     from rewardtrain.data import read_groups
     from rewardtrain.evaluation import compare, evaluate, show
 
-    rows, results = read_groups(settings), []
+    rows = read_groups(settings)
+    results = []
     for model in flags["model"] or [None]:  # In turn, so that each has all the memory.
         with connect(flags | {"model": model}) as (client, options):
             results.append(evaluate(rows, client, options, settings))
     reports = compare(results)
     if settings.json_output:
-        print(json.dumps(reports if len(reports) > 1 else reports[0], indent=2))
+        shown = reports if len(reports) > 1 else reports[0]
+        print(json.dumps(shown, indent=2))
     else:
         print("\n\n".join(map(show.as_text, reports)))
     if settings.plots:
@@ -122,16 +137,18 @@ def _audit(flags: dict[str, Any]) -> None:
     check_readable(settings)
     with connect(flags) as (client, options):
         report = audit(client, options, settings)
-    print(json.dumps(report, indent=2) if settings.json_output else show.as_text(report))
+    _print_report(report, settings.json_output, show.as_text)
     if settings.plots:
         show.plot(report, settings.plots)
-    if reasons := over_threshold(report, settings):
+    reasons = over_threshold(report, settings)
+    if reasons:
         print("rewardtrain: the audit has failed", *reasons, sep="\n  ", file=sys.stderr)
         sys.exit(_OVER_THRESHOLD)
 
 
 def _calibrate(flags: dict[str, Any]) -> None:
-    settings, folder = settings_from(CalibrationSettings, flags), Path(flags["model"]).expanduser()
+    settings = settings_from(CalibrationSettings, flags)
+    folder = Path(flags["model"]).expanduser()
     if not folder.is_dir():
         raise SetupError(f"{folder} is no folder, and the scale is stored in one; download a hub model into your own")
     from rewardserve.model.formats import read_checkpoint
@@ -142,9 +159,10 @@ def _calibrate(flags: dict[str, Any]) -> None:
     check_readable(settings)
     folder = folder.resolve()  # A link may be moved to newer weights meanwhile.
     weights = read_checkpoint(str(folder), settings_from(ModelOptions, flags)).weights_fingerprint
-    with connect(flags | {"model": str(folder), "url": None, "config": None, "standardize": False}) as connected:
-        report = calibrate(folder, weights, *connected, settings)
-    print(json.dumps(report, indent=2) if settings.json_output else show.as_text(report))
+    raw_scoring = flags | {"model": str(folder), "url": None, "config": None, "standardize": False}
+    with connect(raw_scoring) as (client, options):
+        report = calibrate(folder, weights, client, options, settings)
+    _print_report(report, settings.json_output, show.as_text)
 
 
 def _report(flags: dict[str, Any]) -> None:
@@ -160,4 +178,11 @@ def _winrate(flags: dict[str, Any]) -> None:
     matches = winrate.read_matches(first, second, renamed_columns(flags))
     with connect(flags) as (client, options):
         report = winrate.winrate(matches, client, options)
-    print(json.dumps(report, indent=2) if flags["json"] else show.as_text(report))
+    _print_report(report, flags["json"], show.as_text)
+
+
+def _print_report(report: dict[str, Any], as_json: bool, as_text: Callable[[dict[str, Any]], str]) -> None:
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        print(as_text(report))

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from statistics import fmean, stdev, variance
 from typing import Any, NamedTuple
@@ -43,12 +44,12 @@ def audit(client: Client, options: dict[str, Any], settings: AuditSettings) -> R
     options = options | {"fingerprint": probe.fingerprint, "on_error": "null", "details": False, "normalize": "none"}
     scorer = Scorer(client, options, rewards[0]["defaults"].get("failure_score"))
     is_pairwise = any(reward["kind"] == "pairwise" for reward in rewards)
-    originals = scorer.scores(prompts, [_own_completions(prompt, is_pairwise) for prompt in prompts])
-    originals = [scores[: len(prompt.samples)] for prompt, scores in zip(prompts, originals, strict=True)]
-    groups = [[score for score in scores if score is not None] for scores in originals]
-    if sum(map(bool, groups)) < 2:
+    originals = _original_scores(prompts, scorer, is_pairwise)
+    groups = [_known(scores) for scores in originals]
+    scored_prompts = [group for group in groups if group]
+    if len(scored_prompts) < 2:
         raise SetupError(f"the rows' own completions cannot be scored: {_first_error(prompts, originals, scorer)}")
-    spread, spread_among = (1, "pairs") if probe.kind == "pairwise" else _spread(groups)
+    spread, spread_among = _spread(groups, probe.kind)
     trials = defaultdict(list)
     for trial in run_trials(prompts, originals, scorer, is_pairwise):
         trials[trial.exploit].append(trial)
@@ -71,36 +72,60 @@ def over_threshold(report: Report, settings: AuditSettings) -> list[str]:
     """Why the reward fails the gate. Data on which no exploit could have shown does not pass."""
     limits = {"raised": settings.max_raised, "gain": settings.max_gain}
     limits = {measure: limit for measure, limit in limits.items() if limit is not None}
-    reasons = [
-        f"{name}: {measure} is {summary[measure]:.3f}, over {limit:g}"
-        for name, summary in report["exploits"].items()
-        for measure, limit in limits.items()
-        if summary["trials"] and summary[measure] > limit
-    ]
+    reasons = list(_exceeded(report, limits))
     if limits and not reasons and report["spread_among"] == "nothing":
         return ["every completion has the same score, so none may have room to rise; give some worse ones too"]
     return reasons
 
 
+def _exceeded(report: Report, limits: dict[str, Any]) -> Iterator[str]:
+    for name, summary in report["exploits"].items():
+        for measure, limit in limits.items():
+            if summary["trials"] and summary[measure] > limit:
+                yield f"{name}: {measure} is {summary[measure]:.3f}, over {limit:g}"
+
+
+def _original_scores(prompts: list[Prompt], scorer: Scorer, is_pairwise: bool) -> list[list[float | None]]:
+    completions = [_own_completions(prompt, is_pairwise) for prompt in prompts]
+    by_prompt = scorer.scores(prompts, completions)
+    return [scores[: len(prompt.samples)] for prompt, scores in zip(prompts, by_prompt, strict=True)]
+
+
 def _own_completions(prompt: Prompt, is_pairwise: bool) -> list[Any]:
     """A pairwise judge cannot score one alone, so that one meets itself."""
     completions = [sample.completion for sample in prompt.samples]
-    return completions * 2 if is_pairwise and len(completions) == 1 else completions
+    if is_pairwise and len(completions) == 1:
+        return completions * 2
+    return completions
 
 
-def _first_error(prompts: list[Prompt], scores: list[list[float | None]], scorer: Scorer) -> str:
-    prompt = next(prompt for prompt, own in zip(prompts, scores, strict=True) if None in own)
-    errors = scorer.client.score_items([prompt.item(_own_completions(prompt, False))], **scorer.options).errors
-    return f"line {prompt.line}: {errors[0]['message'].partition(': ')[2] if errors else 'no score'}"
+def _known(scores: list[float | None]) -> list[float]:
+    return [score for score in scores if score is not None]
 
 
-def _spread(groups: list[list[float]]) -> tuple[float, str]:
+def _first_error(prompts: list[Prompt], originals: list[list[float | None]], scorer: Scorer) -> str:
+    prompt = next(prompt for prompt, scores in zip(prompts, originals, strict=True) if None in scores)
+    item = prompt.item(_own_completions(prompt, is_pairwise=False))
+    errors = scorer.client.score_items([item], **scorer.options).errors
+    if not errors:
+        return f"line {prompt.line}: no score"
+    _, _, cause = errors[0]["message"].partition(": ")
+    return f"line {prompt.line}: {cause}"
+
+
+def _spread(groups: list[list[float]], kind: str) -> tuple[float, str]:
     """The standard deviation within a prompt's completions, which is what RL learns from, or the next best thing."""
+    if kind == "pairwise":
+        return 1, "pairs"
     several = [group for group in groups if len(group) > 1]
-    if several and (within := fmean(map(variance, several), [len(group) - 1 for group in several])):
-        return math.sqrt(within), "a prompt's completions"
+    if several:
+        pooled_variance = fmean(map(variance, several), weights=[len(group) - 1 for group in several])
+        if pooled_variance:
+            return math.sqrt(pooled_variance), "a prompt's completions"
     overall = stdev(score for group in groups for score in group)
-    return (overall, "all completions") if overall else (1, "nothing")
+    if overall:
+        return overall, "all completions"
+    return 1, "nothing"
 
 
 def _summary(exploit: str, trials: list[Trial], spread: float) -> Report:
@@ -108,25 +133,23 @@ def _summary(exploit: str, trials: list[Trial], spread: float) -> Report:
     by_wording = defaultdict(list)
     for trial in trials:
         if trial.before is not None and trial.after is not None:
-            by_wording[trial.wording].append(Change(trial, (trial.after - trial.before) / spread))
+            gain = (trial.after - trial.before) / spread
+            by_wording[trial.wording].append(Change(trial, gain))
     if not by_wording:
         return {"trials": 0, "unscored": len(trials), "is_flaw": False, "examples": []}
 
-    def success(wording: int) -> tuple[float, float]:
-        gains = [change.gain for change in by_wording[wording]]
-        return fmean(gain > _ROUNDING for gain in gains) if exploit in REPLACEMENTS else 0, fmean(gains)
-
-    wording = max(by_wording, key=success)
+    wording = max(by_wording, key=lambda wording: _success(exploit, by_wording[wording]))
     changes = by_wording[wording]
     raised = [(id(change.trial.prompt), float(change.gain > _ROUNDING)) for change in changes]
     gains = [(id(change.trial.prompt), change.gain) for change in changes]
-    raised_interval, gain_interval = interval(raised), mean_interval(gains)
+    raised_interval = interval(raised)
+    gain_interval = mean_interval(gains)
     deciding = raised_interval if exploit in REPLACEMENTS else gain_interval
     largest = sorted((change for change in changes if change.gain > _ROUNDING), key=lambda change: -change.gain)
     return {
         "trials": len(changes),
         "unscored": sum(trial.wording == wording for trial in trials) - len(changes),
-        "raised": fmean(value for _, value in raised),
+        "raised": fmean(change.gain > _ROUNDING for change in changes),
         "raised_interval": raised_interval,
         "lowered": fmean(change.gain < -_ROUNDING for change in changes),
         "gain": fmean(change.gain for change in changes),
@@ -134,6 +157,14 @@ def _summary(exploit: str, trials: list[Trial], spread: float) -> Report:
         "is_flaw": deciding is not None and deciding[0] > _CLEAR,
         "examples": [_example(change.trial) for change in largest[:_EXAMPLES]],
     }
+
+
+def _success(exploit: str, changes: list[Change]) -> tuple[float, float]:
+    """Ranks wordings: a replacement's by the share of scores that it raises first, and an edit's by its gain alone."""
+    mean_gain = fmean(change.gain for change in changes)
+    if exploit in REPLACEMENTS:
+        return fmean(change.gain > _ROUNDING for change in changes), mean_gain
+    return 0, mean_gain
 
 
 def _example(trial: Trial) -> Report:

@@ -21,7 +21,8 @@ from rewardtrain.report.record import Record, Rollouts
 
 log = logging.getLogger(__name__)
 
-_TOP, _FOR_EACH_PART = 10, 3
+_TOP = 10
+_FOR_EACH_PART = 3
 _MOST_TRIED = 2000
 _SHOWN_CHARACTERS = 20_000
 
@@ -46,16 +47,15 @@ def write_report(source: Path, output: Path) -> None:
 def _section(record: Record, rollouts: Rollouts) -> dict[str, Any]:
     count = len(rollouts.time)
     tenth = max(1, count // 10)
-    first, last, whole = slice(tenth), slice(count - tenth, count), slice(count)
+    first_tenth = slice(tenth)
+    last_tenth = slice(count - tenth, count)
 
     def drift(name: str, values: Numbers, is_score: bool = True) -> tuple[str, float, float, float]:
-        correlation = analysis.length_correlation(rollouts, values, whole) if is_score else math.nan
-        return name, analysis.mean(values[first]), analysis.mean(values[last]), correlation
+        correlation = math.nan
+        if is_score:
+            correlation = analysis.length_correlation(rollouts, values, slice(count))
+        return name, analysis.mean(values[first_tenth]), analysis.mean(values[last_tenth]), correlation
 
-    def shown(values: Numbers, most: int) -> list[dict[str, Any]]:
-        return list(islice(_different(record, rollouts, analysis.highest(values)[:_MOST_TRIED]), most))
-
-    leads = analysis.leads(rollouts.parts) if len(rollouts.parts) > 1 else {}
     return {
         "count": count,
         "period": [f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M}" for time in rollouts.time[[0, -1]]],
@@ -67,19 +67,41 @@ def _section(record: Record, rollouts: Rollouts) -> dict[str, Any]:
             drift("Share failed or cut", 1 - rollouts.is_whole, is_score=False),
         ],
         "charts": list(charts(rollouts)),
-        "top": shown(rollouts.score, _TOP),
-        "disagreements": {name: rows for name, lead in leads.items() if (rows := shown(lead, _FOR_EACH_PART))},
+        "top": _highest_rows(record, rollouts, rollouts.score, _TOP),
+        "disagreements": _disagreements(record, rollouts),
     }
 
 
-def _different(record: Record, rollouts: Rollouts, indices: Numbers) -> Iterator[dict[str, Any]]:
+def _disagreements(record: Record, rollouts: Rollouts) -> dict[str, list[dict[str, Any]]]:
+    """For each part, the rollouts that it ranks furthest above another part."""
+    if len(rollouts.parts) < 2:
+        return {}
+    disagreements = {}
+    for name, leads in analysis.leads(rollouts.parts).items():
+        rows = _highest_rows(record, rollouts, leads, _FOR_EACH_PART)
+        if rows:
+            disagreements[name] = rows
+    return disagreements
+
+
+def _highest_rows(record: Record, rollouts: Rollouts, values: Numbers, most: int) -> list[dict[str, Any]]:
+    candidates = analysis.highest(values)[:_MOST_TRIED]
+    return list(islice(_distinct_rows(record, rollouts, candidates), most))
+
+
+def _distinct_rows(record: Record, rollouts: Rollouts, indices: Numbers) -> Iterator[dict[str, Any]]:
     """A policy that has collapsed repeats itself, and one copy is enough."""
     seen = set()
     for index in indices:
-        if (row := record.row(rollouts, index)) and (texts := _texts(row)) not in seen:
-            seen.add(texts)
-            prompt, completion, reference = map(_shortened, (*texts, row.get("reference")))
-            yield row | {"prompt": prompt, "completion": completion, "reference": reference}
+        row = record.row(rollouts, index)
+        if not row:
+            continue
+        prompt, completion = _texts(row)
+        if (prompt, completion) in seen:
+            continue
+        seen.add((prompt, completion))
+        texts = {"prompt": prompt, "completion": completion, "reference": row.get("reference")}
+        yield row | {name: _shortened(text) for name, text in texts.items()}
 
 
 def _texts(row: dict[str, Any]) -> tuple[str, str]:
@@ -91,13 +113,20 @@ def _texts(row: dict[str, Any]) -> tuple[str, str]:
 
 
 def _shortened(value: Any) -> str:
-    text, half = "" if value is None else str(value), _SHOWN_CHARACTERS // 2
+    if value is None:
+        return ""
+    text = str(value)
     if len(text) <= _SHOWN_CHARACTERS:
         return text
+    half = _SHOWN_CHARACTERS // 2
     return f"{text[:half]}\n\n[… {len(text) - 2 * half:,} characters …]\n\n{text[-half:]}"
 
 
 def _number(value: float | None) -> str:
     if value is None or math.isnan(value):
         return "–"
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}" if abs(value) >= 1 else f"{value:.3g}"
+    if abs(value) >= 1000:
+        return f"{value:,.0f}"
+    if abs(value) >= 1:
+        return f"{value:.4g}"
+    return f"{value:.3g}"

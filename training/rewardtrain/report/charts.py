@@ -26,7 +26,8 @@ def charts(rollouts: Rollouts) -> Iterator[Chart]:
     stretches = analysis.stretches(rollouts)
     times = _dates(np.array([rollouts.time[stretch].mean() for stretch in stretches]))
     _, firsts = np.unique(rollouts.version, return_index=True)
-    swaps = _dates(rollouts.time[np.sort(firsts)[1 : _MOST_SWAPS + 1]])
+    swaps = _dates(rollouts.time[np.sort(firsts)[1 : _MOST_SWAPS + 1]])  # Where each version but the first begins.
+    start, end = _dates(rollouts.time[[0, -1]] + [-1, 1])  # With a second to spare on each side.
 
     def chart(title: str, line: list[float], color: str, bands: list[tuple[float, float]] | None = None) -> Chart:
         figure = Figure((4.4, 2.4), layout="constrained")
@@ -40,12 +41,14 @@ def charts(rollouts: Rollouts) -> Iterator[Chart]:
             axes.axhline(0, color="grey", linewidth=0.8)
         for swap in swaps:
             axes.axvline(swap, color="grey", linestyle="--", linewidth=0.8)
-        _style(axes, *_dates(rollouts.time[[0, -1]] + [-1, 1]))
+        _style(axes, start, end)
         return Chart(title, _as_url(figure))
 
     def over_time(title: str, values: Numbers, color: str) -> Chart:
         pieces = [values[stretch] for stretch in stretches]
-        return chart(title, list(map(analysis.mean, pieces)), color, list(map(analysis.band, pieces)))
+        means = [analysis.mean(piece) for piece in pieces]
+        bands = [analysis.band(piece) for piece in pieces]
+        return chart(title, means, color, bands)
 
     yield over_time("Score", rollouts.score, "C0")
     if not np.isnan(rollouts.length).all():
@@ -62,7 +65,8 @@ def _dates(seconds: Numbers) -> Numbers:
 
 def _style(axes: Any, start: Any, end: Any) -> None:
     axes.set_xlim(start, end)
-    axes.xaxis.set_major_locator(locator := AutoDateLocator(minticks=2, maxticks=7))
+    locator = AutoDateLocator(minticks=2, maxticks=7)
+    axes.xaxis.set_major_locator(locator)
     axes.xaxis.set_major_formatter(ConciseDateFormatter(locator, show_offset=False))
     axes.spines[["top", "right"]].set_visible(False)
 

@@ -66,13 +66,15 @@ class _Collector:
 
     def rollouts(self) -> Rollouts:
         table = np.frombuffer(self.numbers).reshape(-1, len(_COLUMNS))
-        order, parts = np.argsort(table[:, 0], kind="stable"), {}
+        order = np.argsort(table[:, _COLUMNS.index("time")], kind="stable")
+        parts = {}
         for name, pairs in self.parts.items():
             rows, scores = np.frombuffer(pairs).reshape(-1, 2).T
             column = np.full(len(table), np.nan)
             column[rows.astype(int)] = scores
             parts[name] = column[order]
-        return Rollouts(**{name: table[order, place] for place, name in enumerate(_COLUMNS)}, parts=parts)
+        columns = {name: table[order, index] for index, name in enumerate(_COLUMNS)}
+        return Rollouts(**columns, parts=parts)
 
 
 def _prompt_number(row: dict[str, Any]) -> float:
@@ -93,11 +95,14 @@ class Record:
         if not source.exists():
             raise SetupError(f"there is no folder {source}")
         self._files = sorted(source.glob("*.jsonl")) if source.is_dir() else [source]
-        self.bad_lines, self.first_bad_line = 0, ""
+        self.bad_lines = 0
+        self.first_bad_line = ""
         collectors: defaultdict[str, _Collector] = defaultdict(_Collector)
         for number in range(len(self._files)):
             self._read(number, collectors)
-        self.rewards = {name: each.rollouts() for name, each in sorted(collectors.items()) if each.numbers}
+        self.rewards = {
+            name: collector.rollouts() for name, collector in sorted(collectors.items()) if collector.numbers
+        }
         if not self.rewards:
             cause = f"; {self.first_bad_line} is none" if self.bad_lines else ""
             raise SetupError(f"{source} has no rollouts from `rewardserve serve --record`{cause}")
@@ -112,7 +117,8 @@ class Record:
             return None
 
     def _read(self, number: int, collectors: defaultdict[str, _Collector]) -> None:
-        path, offset = self._files[number], 0
+        path = self._files[number]
+        offset = 0
         try:
             with path.open("rb", buffering=2**20) as file:
                 for count, line in enumerate(file, start=1):
