@@ -26,7 +26,7 @@ class Example:
     margins: Floats | None = None
     """For a bt, [K, K]."""
     lengths: Floats | None = None
-    """Under length control, [K]: the logarithm of each completion's."""
+    """Under length control, [K]: the logarithm of each completion's length."""
     ratings: Floats | None = None
     """With objectives, [K, objectives]. NaN stands for no rating."""
     number: int = 0
@@ -34,16 +34,22 @@ class Example:
 
     @property
     def terms(self) -> int:
-        return len(self.targets) if self.margins is None else 1
+        """Of the loss. A bt's example is one term, however many pairs it has."""
+        if self.margins is None:
+            return len(self.targets)
+        return 1
 
     @property
     def pairs(self) -> int:
-        return 0 if self.margins is None else round(float(self.targets.sum()))
+        if self.margins is None:
+            return 0
+        return round(float(self.targets.sum()))
 
     @property
     def tokens(self) -> int:
         """The distinct ones."""
-        return sum(len(run.ids) for run in fold([item.needed_ids for item in self.items])[0])
+        runs, _ = fold([item.needed_ids for item in self.items])
+        return sum(len(run.ids) for run in runs)
 
     @property
     def content(self) -> bytes:
@@ -85,32 +91,48 @@ class ExampleMaker:
         if len(row.completions) == 1:
             return "rows with their prompt's only answer, which an orm can learn from"
         ties = set(row.ties() if self.settings.ties else [])
-        if not (pairs := [pair for pair in (*row.preferences(), *ties) if items.keys() >= set(pair)]):
-            return "rows with no pair left" if len(items) < len(row.completions) else "rows with nothing but ties"
-        if not (pairs := [(a, b) for a, b in pairs if not np.array_equal(items[a].ids, items[b].ids)]):
+        pairs = [(a, b) for a, b in (*row.preferences(), *ties) if a in items and b in items]
+        if not pairs:
+            if len(items) < len(row.completions):
+                return "rows with no pair left"
+            return "rows with nothing but ties"
+        pairs = [(a, b) for a, b in pairs if not np.array_equal(items[a].ids, items[b].ids)]
+        if not pairs:
             return "rows whose chosen and rejected are the same"
-        places = {index: place for place, index in enumerate(sorted({index for pair in pairs for index in pair}))}
-        beats, margins = np.zeros((2, len(places), len(places)), dtype=np.float32)
+
+        kept = sorted({index for pair in pairs for index in pair})
+        places = {index: place for place, index in enumerate(kept)}
+        beats, margins = np.zeros((2, len(kept), len(kept)), dtype=np.float32)
         for a, b in pairs:
-            cell = (places[b], places[a]) if flip else (places[a], places[b])
+            winner, loser = places[a], places[b]
+            if flip:
+                winner, loser = loser, winner
             if (a, b) in ties:
-                beats[cell] = beats[cell[::-1]] = TIE
-                continue
-            lead = (row.ratings[a] or 0) - (row.ratings[b] or 0) if row.ratings else 0
-            least = self.settings.margin if row.margin is None else row.margin
-            beats[cell], margins[cell] = 1, least + self.settings.rating_margin * lead
+                beats[winner, loser] = beats[loser, winner] = TIE
+            else:
+                beats[winner, loser] = 1
+                margins[winner, loser] = self._margin(row, a, b)
         lengths = None
         if self.settings.length_control:
-            lengths = np.log1p([len(sample.written) for sample in row.samples()], dtype=np.float32)[list(places)]
-        return Example([items[index] for index in places], beats, margins, lengths)
+            lengths = np.log1p([len(sample.written) for sample in row.samples()], dtype=np.float32)[kept]
+        return Example([items[index] for index in kept], beats, margins, lengths)
+
+    def _margin(self, row: Row, better: int, worse: int) -> float:
+        least = self.settings.margin if row.margin is None else row.margin
+        lead = 0.0
+        if row.ratings:
+            lead = (row.ratings[better] or 0) - (row.ratings[worse] or 0)
+        return least + self.settings.rating_margin * lead
 
     def _rated(self, row: Row, items: dict[int, Rendered]) -> Example | str:
         columns = [row.attributes[column_key(name)] for name in self.settings.objectives]
         ratings = np.array(columns, dtype=np.float32).T
-        if not (kept := [index for index in items if not np.isnan(ratings[index]).all()]):
+        kept = [index for index in items if not np.isnan(ratings[index]).all()]
+        if not kept:
             return "rows with no rating"
         # The order of the totals is only for the accuracy that is logged.
-        totals = (ratings[kept] @ np.array(list(self.settings.objectives.values()))).round(6)
+        weights = np.array(list(self.settings.objectives.values()))
+        totals = (ratings[kept] @ weights).round(6)
         beats = (totals[:, None] > totals).astype(np.float32)
         return Example([items[index] for index in kept], beats, np.zeros_like(beats), ratings=ratings[kept])
 
@@ -119,20 +141,31 @@ class ExampleMaker:
             return "rows with no label"
         if row.label is None:
             raise ItemError("it does not say which completions are correct, which an orm needs")
-        targets = [np.full(len(item.positions), row.label[index] != flip, np.float32) for index, item in items.items()]
+        targets = []
+        for index, item in items.items():
+            is_right = row.label[index]
+            if flip:
+                is_right = not is_right
+            targets.append(np.full(len(item.positions), is_right, np.float32))
         return Example(list(items.values()), np.concatenate(targets))
 
     def _stepwise(self, row: Row, items: dict[int, Rendered], flip: bool) -> Example | str:
         if row.labels is None:
             raise ItemError("it has no labels for steps, which a prm needs")
-        kept, targets = [], []
+        kept = []
+        targets = []
         for index, item in items.items():
-            if judged := {step: label for step, label in enumerate(row.labels[index]) if label is not None}:
+            judged = {step: label for step, label in enumerate(row.labels[index]) if label is not None}
+            if judged:
                 kept.append(replace(item, positions=item.positions[list(judged)]))
-                targets += [step_target(label, self.three_valued)[:: -1 if flip else 1] for label in judged.values()]
+                targets += [step_target(label, self.three_valued) for label in judged.values()]
         if not kept:
             return "rows with no label"
         wrong, neutral, correct = np.array(targets, dtype=np.float32).T
+        if flip:
+            wrong, correct = correct, wrong
         classes = self.renderer.spec.classes
-        shares = {"wrong": wrong, "neutral": neutral, "correct": correct if "neutral" in classes else neutral + correct}
+        if "neutral" not in classes:
+            correct = neutral + correct
+        shares = {"wrong": wrong, "neutral": neutral, "correct": correct}
         return Example(kept, np.stack([shares[name] for name in classes], axis=1))

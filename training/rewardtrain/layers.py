@@ -14,7 +14,9 @@ from rewardtrain.settings import Settings
 
 
 def autocast(device: torch.device, settings: Settings) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, torch.bfloat16) if settings.bf16 else nullcontext()
+    if settings.bf16:
+        return torch.autocast(device.type, torch.bfloat16)
+    return nullcontext()
 
 
 def layers_of(model: nn.Module) -> list[nn.Module]:
@@ -22,14 +24,14 @@ def layers_of(model: nn.Module) -> list[nn.Module]:
 
 
 class Layers:
-    """Wraps each one's `forward`, so that FSDP's hooks stay outside, and the weights keep their names.
+    """Wraps each layer's `forward`, so that FSDP's hooks stay outside, and the weights keep their names.
 
     transformers' own checkpointing would lie inside what is compiled, where the break at attention undoes compiling.
     """
 
     def __init__(self, backbone: nn.Module) -> None:
         self._plain = {layer: layer.forward for layer in layers_of(backbone)}
-        self._backend: Any = None
+        self._compiler: str | None = None
         self.is_recomputed = False
 
     @property
@@ -41,10 +43,10 @@ class Layers:
         self.is_recomputed = is_on
         self._wrap()
 
-    def compile(self, backend: Any) -> None:
-        """Fuses the elementwise work on each side of attention. With no `backend`, undoes that."""
-        self._backend = backend
-        if backend:
+    def compile(self, compiler: str | None) -> None:
+        """Fuses the elementwise work on each side of attention. With no `compiler`, undoes that."""
+        self._compiler = compiler
+        if compiler:
             # DDP would cut each graph at its buckets, and a layer is small enough as it is.
             torch._dynamo.config.optimize_ddp = False
             # Validation, sharding and LoRA's first layer each need graphs of their own, and torch stops at eight.
@@ -53,8 +55,12 @@ class Layers:
 
     def _wrap(self) -> None:
         for layer, plain in self._plain.items():
-            forward = torch.compile(plain, backend=self._backend, dynamic=True) if self._backend else plain
-            layer.forward = partial(_recomputed, forward) if self.is_recomputed else forward
+            forward = plain
+            if self._compiler:
+                forward = torch.compile(forward, backend=self._compiler, dynamic=True)
+            if self.is_recomputed:
+                forward = partial(_recomputed, forward)
+            layer.forward = forward
 
 
 def _recomputed(forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:

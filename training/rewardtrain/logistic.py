@@ -9,14 +9,16 @@ from rewardserve.model.arrays import sigmoid
 
 # Keeps the fit finite where it explains every outcome.
 _RIDGE = 1e-3
+_NEWTON_STEPS = 100
 
 
 def fit_logistic(design: NDArray[Any], outcomes: NDArray[Any], counts: NDArray[Any] | float = 1) -> NDArray[Any]:
     """A coefficient for each column of `design`, by Newton's method."""
-    found = np.zeros(design.shape[1])
-    for _ in range(100):
-        chances = sigmoid(design @ found)
-        curvature = design.T * (counts * chances * (1 - chances)) @ design + _RIDGE * np.eye(len(found))
-        slope = design.T @ (counts * (chances - outcomes)) + _RIDGE * found
-        found -= np.clip(np.linalg.solve(curvature, slope), -1, 1)
-    return found
+    coefficients = np.zeros(design.shape[1])
+    for _ in range(_NEWTON_STEPS):
+        chances = sigmoid(design @ coefficients)
+        variances = counts * chances * (1 - chances)
+        hessian = (design.T * variances) @ design + _RIDGE * np.eye(len(coefficients))
+        gradient = design.T @ (counts * (chances - outcomes)) + _RIDGE * coefficients
+        coefficients -= np.clip(np.linalg.solve(hessian, gradient), -1, 1)
+    return coefficients

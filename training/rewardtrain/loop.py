@@ -18,9 +18,11 @@ from rewardtrain.plan import steps_of
 from rewardtrain.run_folder import RunFolder
 from rewardtrain.settings import Settings
 
-_LOGS, _VALIDATIONS, _VALIDATED_AT_ONCE = 50, 5, 64
+_LOGS_PER_RUN = 50
+_VALIDATIONS_PER_RUN = 5
+_VALIDATED_AT_ONCE = 64
 # The other processes wait while the first renders the rows.
-_PATIENCE = 4 * 3600
+_DDP_TIMEOUT_SECONDS = 4 * 3600
 
 
 def training_arguments(settings: Settings, run_folder: RunFolder) -> TrainingArguments:
@@ -29,7 +31,7 @@ def training_arguments(settings: Settings, run_folder: RunFolder) -> TrainingArg
     arguments = TrainingArguments(
         output_dir=str(run_folder.folder),
         use_cpu=on_cpu,
-        learning_rate=settings.lr or (1e-3 if settings.freeze_backbone else 1e-4 if settings.lora_rank else 1e-5),
+        learning_rate=_learning_rate(settings),
         weight_decay=settings.weight_decay,
         seed=settings.seed,
         logging_nan_inf_filter=False,
@@ -38,7 +40,7 @@ def training_arguments(settings: Settings, run_folder: RunFolder) -> TrainingArg
         report_to=list(settings.report_to),
         ddp_find_unused_parameters=False,
         ddp_broadcast_buffers=False,
-        ddp_timeout=_PATIENCE,
+        ddp_timeout=_DDP_TIMEOUT_SECONDS,
         fsdp=settings.fsdp or None,  # type: ignore[arg-type]
         fsdp_config={"state_dict_type": "SHARDED_STATE_DICT"} if settings.fsdp else None,
     )
@@ -49,6 +51,16 @@ def training_arguments(settings: Settings, run_folder: RunFolder) -> TrainingArg
     return arguments
 
 
+def _learning_rate(settings: Settings) -> float:
+    if settings.lr:
+        return settings.lr
+    if settings.freeze_backbone:
+        return 1e-3
+    if settings.lora_rank:
+        return 1e-4
+    return 1e-5
+
+
 class RewardTrainer(Trainer):
     """Trainer's own sampler would pad the last batch with repeats, and weigh passes alike. This one follows a plan."""
 
@@ -56,14 +68,19 @@ class RewardTrainer(Trainer):
         self, trainee: Trainee, course: Course, arguments: TrainingArguments, settings: Settings, run_folder: RunFolder
     ) -> None:
         self._steps = steps_of(course.trained, settings.batch_size, settings.epochs, settings.seed)
-        held_out = steps_of(len(course.sizes) - course.trained, _VALIDATED_AT_ONCE * arguments.world_size, 1, 0)
+        held_out_count = len(course.sizes) - course.trained
+        held_out = steps_of(held_out_count, _VALIDATED_AT_ONCE * arguments.world_size, epochs=1, seed=0)
         self._held_out = [course.trained + step for step in held_out]
-        arguments.max_steps, arguments.warmup_steps = len(self._steps), int(settings.warmup * len(self._steps))
-        arguments.logging_steps = math.ceil(len(self._steps) / _LOGS)
-        self._epochs, self._workplace = settings.epochs, run_folder
+        self._epochs = settings.epochs
+        self._run_folder = run_folder
         self._tally = torch.zeros(len(MEANS), 2, device=arguments.device)
-        schedule = _Schedule(run_folder, math.ceil(len(self._steps) / _VALIDATIONS) if held_out else None)
-        super().__init__(trainee.objective, arguments, callbacks=[schedule])
+
+        step_count = len(self._steps)
+        arguments.max_steps = step_count
+        arguments.warmup_steps = int(settings.warmup * step_count)
+        arguments.logging_steps = math.ceil(step_count / _LOGS_PER_RUN)
+        validation_steps = math.ceil(step_count / _VALIDATIONS_PER_RUN) if held_out else None
+        super().__init__(trainee.objective, arguments, callbacks=[_Schedule(run_folder, validation_steps)])
         if settings.fsdp and not self.is_fsdp_enabled:
             raise SetupError("--fsdp needs GPUs")
         self._passes = Passes(course, trainee.pass_tokens, trainee.layers, self.accelerator, settings.fsdp)
@@ -73,13 +90,17 @@ class RewardTrainer(Trainer):
         return DataLoader(numbers, collate_fn=lambda batch: {"step": batch[0]})
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], *_: Any, **__: Any) -> Tensor:
-        self._tally += (tally := self._passes.learn(model, self._steps[inputs["step"]]))
+        tally = self._passes.learn(model, self._steps[inputs["step"]])
+        self._tally += tally
         loss, terms = tally[MEANS.index("loss")]
         return torch.div(loss, terms.clamp(min=1))
 
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
-        tally = sum((self._passes.measure(self.model, step) for step in self._held_out), torch.zeros_like(self._tally))
-        self.log(metrics := {f"eval_{name}": value for name, value in self._means(tally).items()})
+        tally = torch.zeros_like(self._tally)
+        for step in self._held_out:
+            tally += self._passes.measure(self.model, step)
+        metrics = {f"eval_{name}": mean for name, mean in self._means(tally).items()}
+        self.log(metrics)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
@@ -95,30 +116,32 @@ class RewardTrainer(Trainer):
         self.state.epoch = share
 
     def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
-        with self._workplace.writing(RuntimeError, CheckpointException):  # As torch reports a full disk.
+        with self._run_folder.writing(RuntimeError, CheckpointException):  # As torch reports a full disk.
             super()._save_checkpoint(*arguments, **options)
 
     def _means(self, tally: Tensor) -> dict[str, float]:
         totals = self.accelerator.reduce(tally, "sum").tolist()
         means = {name: total / count for name, (total, count) in zip(MEANS, totals, strict=True) if count}
-        return means | (
-            {"margin": means["chosen"] - means["rejected"]} if {"chosen", "rejected"} <= means.keys() else {}
-        )
+        if "chosen" in means and "rejected" in means:
+            means["margin"] = means["chosen"] - means["rejected"]
+        return means
 
 
 class _Schedule(TrainerCallback):
     def __init__(self, run_folder: RunFolder, validation_steps: int | None) -> None:
-        self._workplace, self._validation_steps = run_folder, validation_steps
+        self._run_folder = run_folder
+        self._validation_steps = validation_steps
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        last = state.global_step == state.max_steps
-        control.should_log |= last
-        control.should_save &= not last  # The checkpoint itself comes next.
+        is_last = state.global_step == state.max_steps
+        if is_last:
+            control.should_log = True
+            control.should_save = False  # The checkpoint itself comes next.
         if self._validation_steps:
-            control.should_evaluate = last or not state.global_step % self._validation_steps
+            control.should_evaluate = is_last or state.global_step % self._validation_steps == 0
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if torch.distributed.is_initialized():  # Each process writes a part of the state.
             torch.distributed.barrier()
         if state.is_world_process_zero:
-            self._workplace.mark_whole(state.global_step)
+            self._run_folder.mark_whole(state.global_step)

@@ -13,9 +13,8 @@ def add_lora(body: Any, rank: int) -> Any:
     """
     import peft  # Late, since it is slow to import.
 
-    adapters = peft.LoraModel(
-        body, peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"), "default"
-    )
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    adapters = peft.LoraModel(body, config, "default")
     for weight in body.parameters():
         if weight.requires_grad or weight.ndim == 1:
             weight.data = weight.data.float()

@@ -16,13 +16,17 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (for_x, for_weight, for_bias) = context.saved_tensors, context.needs_input_grad
+        x, weight = context.saved_tensors
+        needs_dx, needs_dweight, needs_dbias = context.needs_input_grad
         rows = dy.flatten(0, -2)
-        return (
-            onednn.linear(dy, weight.T) if for_x else None,
-            onednn.linear(rows.T, x.flatten(0, -2).T) if for_weight else None,
-            rows.sum(0) if for_bias else None,
-        )
+        dx = dweight = dbias = None
+        if needs_dx:
+            dx = onednn.linear(dy, weight.T)
+        if needs_dweight:
+            dweight = onednn.linear(rows.T, x.flatten(0, -2).T)
+        if needs_dbias:
+            dbias = rows.sum(0)
+        return dx, dweight, dbias
 
 
 class _Linear(nn.Linear):

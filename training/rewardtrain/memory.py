@@ -14,10 +14,13 @@ from rewardtrain.settings import Settings
 # The rest is for the allocator's gaps, and for the keys that each completion gathers from its prompt.
 _USABLE = 0.85
 # Passes of these sizes keep each device busy, so larger ones would only take memory.
-_CPU_TOKENS, _MOST_GPU_TOKENS = 512, 32_768
+_CPU_TOKENS = 512
+_MOST_GPU_TOKENS = 32_768
 _PROBE_TOKENS = 16
 # The logits in bfloat16, and in float32 their log-softmax and two gradients.
 _BYTES_FOR_EACH_LOGIT = 14
+_FLOAT32_BYTES = 4
+_BFLOAT16_BYTES = 2
 
 
 @dataclass(frozen=True)
@@ -30,15 +33,17 @@ class Needs:
 
     def tokens_in(self, free: float, recomputed: bool) -> int:
         room = _USABLE * free - self.fixed
-        return int(max(1, room // (self.recomputed_token if recomputed else self.token)))
+        per_token = self.recomputed_token if recomputed else self.token
+        return int(max(1, room // per_token))
 
 
 def size_passes(
     objective: nn.Module, backbone: Backbone, layers: Layers, settings: Settings, largest: int, processes: int
 ) -> int:
     """Also turns gradient checkpointing on, if the `largest` example needs it."""
-    if (free := free_memory(backbone.device)) is None:
-        return settings.pass_tokens or max(_CPU_TOKENS, largest)  # That one sets the peak of memory in any case.
+    free = free_memory(backbone.device)
+    if free is None:
+        return settings.pass_tokens or max(_CPU_TOKENS, largest)  # The largest sets the peak of memory in any case.
     layers.recompute(False)
     needs = needs_of(objective, backbone, settings, processes)
     is_cramped = layers.can_recompute and needs.tokens_in(free, recomputed=False) < largest
@@ -47,18 +52,36 @@ def size_passes(
 
 
 def needs_of(objective: nn.Module, backbone: Backbone, settings: Settings, processes: int) -> Needs:
-    """The activations are measured, on the path that the backbone is on."""
+    """The activations are measured, on the backend that the backbone is set up for."""
     trained = sum(weight.numel() for weight in objective.parameters() if weight.requires_grad)
-    # For each trained weight: its gradient and AdamW's two moments. FSDP shards those and the weight too, and DDP
-    # keeps a copy of the gradient.
-    kept = 16 / processes - 4 if settings.fsdp else 12 + 4 * (processes > 1)
-    short, long = (_kept_for_backward(backbone, times * _PROBE_TOKENS, settings) for times in (1, 2))
-    token, layers = (long - short) / _PROBE_TOKENS, max(1, len(layers_of(backbone)))
-    logits = _BYTES_FOR_EACH_LOGIT * backbone.config.vocab_size * bool(settings.lm_weight)
-    working = 2 * token / layers  # One layer's activations, and their gradients.
-    inputs = 4 * backbone.config.hidden_size * layers
-    casts = 2 * bool(settings.bf16)
-    return Needs(trained * (kept + casts), token + working + logits, inputs + working + logits)
+    short = _kept_for_backward(backbone, _PROBE_TOKENS, settings)
+    long = _kept_for_backward(backbone, 2 * _PROBE_TOKENS, settings)
+
+    # From here on, bytes for each token.
+    activations = (long - short) / _PROBE_TOKENS
+    layers = max(1, len(layers_of(backbone)))
+    working = 2 * activations / layers  # One layer's activations, and their gradients.
+    layer_inputs = _FLOAT32_BYTES * backbone.config.hidden_size * layers
+    logits = 0
+    if settings.lm_weight:
+        logits = _BYTES_FOR_EACH_LOGIT * backbone.config.vocab_size
+    return Needs(
+        fixed=trained * _bytes_per_trained_weight(settings, processes),
+        token=activations + working + logits,
+        recomputed_token=layer_inputs + working + logits,
+    )
+
+
+def _bytes_per_trained_weight(settings: Settings, processes: int) -> float:
+    """Beyond the weight as it is loaded."""
+    needed: float = 3 * _FLOAT32_BYTES  # Its gradient, and AdamW's two moments.
+    if settings.fsdp:  # It shards those, and the weight too.
+        needed = (needed + _FLOAT32_BYTES) / processes - _FLOAT32_BYTES
+    elif processes > 1:  # DDP keeps a copy of the gradient.
+        needed += _FLOAT32_BYTES
+    if settings.bf16:  # Autocast's copy of the weight.
+        needed += _BFLOAT16_BYTES
+    return needed
 
 
 def free_memory(device: torch.device) -> float | None:

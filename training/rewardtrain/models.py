@@ -28,7 +28,7 @@ from rewardtrain.lora import add_lora
 from rewardtrain.matmul import use_onednn
 from rewardtrain.memory import size_passes
 from rewardtrain.objective import LanguageHead, Objective
-from rewardtrain.paths import choose_path
+from rewardtrain.paths import choose_backend
 from rewardtrain.settings import Settings
 from rewardtrain.start import Start
 
@@ -45,55 +45,87 @@ class Trainee(NamedTuple):
 
 
 def whole_model(start: Start, settings: Settings, course: Course, arguments: TrainingArguments) -> Trainee:
-    base, spec, device = start.folder, start.spec, arguments.device
-    labels = dict(enumerate(spec.classes or spec.objectives or ["score"]))
-    dtype = torch.bfloat16 if settings.lora_rank and settings.bf16 else torch.float32
-    model = load_model(base, classifier_class(spec, base), device, dtype, new_head=True, id2label=labels)
-    model.config.label2id = {name: index for index, name in labels.items()}
-    if spec.kind == "bt":
-        model.config.get_text_config().pad_token_id = spec.pad_token_id
-    backbone, head = Backbone(unmapped(model)), linear_head(model) or nn.Identity()
+    device = arguments.device
+    model = _load_classifier(start, settings, device)
+    backbone = Backbone(unmapped(model))
+    head = linear_head(model) or nn.Identity()
     if start.earlier and start.earlier.head:
         start.keep_head(model, head)
-    language = _language_head(start, model).to(device) if settings.lm_weight else None
-    adapters = add_lora(model.base_model, settings.lora_rank) if settings.lora_rank else None
+    language = None
+    if settings.lm_weight:
+        language = _language_head(start, model).to(device)
+    adapters = None
+    if settings.lora_rank:
+        adapters = add_lora(model.base_model, settings.lora_rank)
     # torch's default, MKL, leaves an AMD CPU's AVX-512 unused. With AVX2 alone it is a little ahead.
     if device.type == "cpu" and not settings.bf16 and onednn.AVX512:
         use_onednn(model.base_model)
-    objective = Objective(backbone, head, spec, settings, course.length_slope, language).eval()
+    objective = Objective(backbone, head, start.spec, settings, course.length_slope, language).eval()
+
     layers = Layers(backbone)
     if settings.gradient_checkpointing and not layers.can_recompute:
         raise SetupError(f"{settings.model} has no layers that --gradient-checkpointing knows")
     layers.recompute(settings.gradient_checkpointing)
-    path = choose_path(backbone, layers, probe_items(base.tokenizer, base.max_length, device), settings)
+    probes = probe_items(start.folder.tokenizer, start.folder.max_length, device)
+    backend = choose_backend(backbone, layers, probes, settings)
     largest = int(course.sizes["tokens"].max())
     tokens = size_passes(objective, backbone, layers, settings, largest, arguments.world_size)
-    checkpointing = ", with gradient checkpointing" * layers.is_recomputed
-    log.info("on the %s path, in passes of up to %d tokens%s", path, tokens, checkpointing)
+    checkpointing = ", with gradient checkpointing" if layers.is_recomputed else ""
+    log.info("on the %s path, in passes of up to %d tokens%s", backend, tokens, checkpointing)
 
-    whole: dict[str, torch.Tensor] = {}
+    saver = _Saver(start, model, adapters, settings.fsdp)
+    return Trainee(objective, saver.save, saver.gather, layers, tokens)
 
-    def gather() -> None:
-        for name, weight in model.state_dict().items() if settings.fsdp else ():
-            whole[name] = (weight.full_tensor() if hasattr(weight, "full_tensor") else weight).cpu()
 
-    def save(output: Path) -> None:
-        if adapters:  # In bfloat16, a weight would round most of its change away.
-            model.to("cpu").float()
-            adapters.merge_and_unload()
-        vars(model.config).pop("auto_map", None)  # It is a stock model now.
-        model.save_pretrained(output, state_dict=whole or None)
-        base.tokenizer.save_pretrained(output)
-        native.write_spec(output, spec)
+def _load_classifier(start: Start, settings: Settings, device: torch.device) -> Any:
+    spec = start.spec
+    labels = dict(enumerate(spec.classes or spec.objectives or ["score"]))
+    dtype = torch.bfloat16 if settings.lora_rank and settings.bf16 else torch.float32
+    model_class = classifier_class(spec, start.folder)
+    model = load_model(start.folder, model_class, device, dtype, new_head=True, id2label=labels)
+    model.config.label2id = {name: index for index, name in labels.items()}
+    if spec.kind == "bt":
+        model.config.get_text_config().pad_token_id = spec.pad_token_id
+    return model
 
-    return Trainee(objective, save, gather, layers, tokens)
+
+class _Saver:
+    """Writes a whole model as a stock transformers folder."""
+
+    def __init__(self, start: Start, model: Any, adapters: Any, sharded: bool) -> None:
+        self._start = start
+        self._model = model
+        self._adapters = adapters
+        self._sharded = sharded
+        self._gathered: dict[str, torch.Tensor] = {}
+
+    def gather(self) -> None:
+        if not self._sharded:
+            return
+        for name, weight in self._model.state_dict().items():
+            if hasattr(weight, "full_tensor"):
+                self._gathered[name] = weight.full_tensor().cpu()
+            else:
+                self._gathered[name] = weight.cpu()
+
+    def save(self, output: Path) -> None:
+        if self._adapters:  # In bfloat16, a weight would round most of its change away.
+            self._model.to("cpu").float()
+            self._adapters.merge_and_unload()
+        vars(self._model.config).pop("auto_map", None)  # It is a stock model now.
+        self._model.save_pretrained(output, state_dict=self._gathered or None)
+        self._start.folder.tokenizer.save_pretrained(output)
+        native.write_spec(output, self._start.spec)
 
 
 def frozen_head(start: Start, settings: Settings, course: Course, arguments: TrainingArguments) -> Trainee:
-    base, spec, device = start.folder, start.spec, arguments.device
+    base = start.folder
+    spec = start.spec
+    device = arguments.device
     if type(base) is not Folder:
         raise SetupError(f"{base.source} is no stock model, so a head cannot name it as its backbone")
-    weights = Weights(base, start.earlier.model_class if start.earlier else AutoModel, device, EngineOptions())
+    model_class = start.earlier.model_class if start.earlier else AutoModel
+    weights = Weights(base, model_class, device, EngineOptions())
     model = weights.model
     assert model is not None
     # A bias cancels in a pair's difference, and transformers' sequence classifiers have none.
@@ -108,6 +140,8 @@ def frozen_head(start: Start, settings: Settings, course: Course, arguments: Tra
 def _language_head(start: Start, model: Any) -> LanguageHead:
     if start.folder.is_encoder:
         raise SetupError("--lm-weight needs a causal language model")
-    own = None if getattr(model.config, "tie_word_embeddings", False) else saved(start.folder, "lm_head.weight")
-    cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
-    return LanguageHead(model.get_input_embeddings(), own, cap)
+    own_weight = None
+    if not getattr(model.config, "tie_word_embeddings", False):
+        own_weight = saved(start.folder, "lm_head.weight")
+    softcap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+    return LanguageHead(model.get_input_embeddings(), own_weight, softcap)

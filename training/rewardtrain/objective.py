@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,13 +28,18 @@ class LanguageHead(nn.Module):
     def __init__(self, embeddings: nn.Module, own_weight: Tensor | None, softcap: float | None) -> None:
         """Without a weight of its own, it is tied to the embeddings."""
         super().__init__()
-        self._embeddings, self._softcap = [embeddings], softcap  # In a list, so that it is not saved twice.
+        self._embeddings = [embeddings]  # In a list, so that it is not saved twice.
+        self._softcap = softcap
         self.weight = None if own_weight is None else nn.Parameter(own_weight.float().clone())
 
     def forward(self, features: Tensor) -> Tensor:
-        weight = self._embeddings[0].get_parameter("weight") if self.weight is None else self.weight
+        weight = self.weight
+        if weight is None:
+            weight = self._embeddings[0].get_parameter("weight")
         logits = functional.linear(features, weight)
-        return torch.tanh(logits / self._softcap) * self._softcap if self._softcap else logits
+        if self._softcap:
+            return torch.tanh(logits / self._softcap) * self._softcap
+        return logits
 
 
 class Objective(nn.Module):
@@ -49,8 +55,12 @@ class Objective(nn.Module):
         language: LanguageHead | None = None,
     ) -> None:
         super().__init__()
-        self.backbone, self.head, self.language = backbone, head, language
-        self._spec, self._settings, self._length_slope = spec, settings, length_slope
+        self.backbone = backbone
+        self.head = head
+        self.language = language
+        self._spec = spec
+        self._settings = settings
+        self._length_slope = length_slope
         # FSDP shards each of these alone.
         self._no_split_modules = list({type(layer).__name__ for layer in layers_of(self)})
 
@@ -61,65 +71,94 @@ class Objective(nn.Module):
     def forward(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
         """The loss summed over its terms, and the [MEANS, 2] tally."""
         items = [item for example in examples for item in example.items]
-        if isinstance(self.backbone, StoredFeatures):
-            features = self.backbone(examples)
-        else:
-            with autocast(next(self.parameters()).device, self._settings):
-                features = self.backbone(list(map(_with_lead, items)) if self.language else items).float()
+        features = self._features(examples, items)
         if self._spec.kind == "bt":
-            loss, tally = self._preferences(self.head(features), examples)
+            loss, tallies = self._preferences(self.head(features), examples)
         else:
             [targets] = to_device([np.concatenate([example.targets for example in examples])], features.device)
-            loss, tally = (self._steps if self._spec.kind == "prm" else self._outcomes)(features, targets, items)
+            if self._spec.kind == "prm":
+                loss, tallies = self._steps(features, targets)
+            else:
+                loss, tallies = self._outcomes(features, targets, items)
         terms = sum(example.terms for example in examples)
-        return loss, torch.stack([torch.stack([loss, loss.new_full((), terms)]), *tally]).detach()
+        loss_tally = torch.stack([loss, loss.new_full((), terms)])
+        return loss, torch.stack([loss_tally, *tallies]).detach()
+
+    def _features(self, examples: Sequence[Example], items: list[Rendered]) -> Any:
+        if isinstance(self.backbone, StoredFeatures):
+            return self.backbone(examples)
+        if self.language:
+            items = [_with_previous_position(item) for item in items]
+        with autocast(next(self.parameters()).device, self._settings):
+            return self.backbone(items).float()
 
     def _preferences(self, outputs: Tensor, examples: Sequence[Example]) -> tuple[Tensor, list[Tensor]]:
         pairs, decided = _pairs(examples, self._length_slope, outputs.device)
         if self._spec.objectives:
-            given = [example.ratings for example in examples if example.ratings is not None]
-            ratings, shares = _regression(given, outputs.device)
+            rated = [example.ratings for example in examples if example.ratings is not None]
+            ratings, shares = _regression(rated, outputs.device)
             [weights] = to_device([np.array(self._spec.objective_weights, np.float32)], outputs.device)
-            loss, rewards = losses.squared_error(outputs, ratings, shares), outputs @ weights
+            loss = losses.squared_error(outputs, ratings, shares)
+            rewards = outputs @ weights
         else:
-            rank, rewards = losses.all_pairs if self._settings.loss == "pairs" else losses.plackett_luce, outputs[:, 0]
-            loss = rank(rewards, pairs)
+            rewards = outputs[:, 0]
+            if self._settings.loss == "pairs":
+                loss = losses.all_pairs(rewards, pairs)
+            else:
+                loss = losses.plackett_luce(rewards, pairs)
             if self._settings.center:
-                zeros = [np.zeros((len(example.items), 1), np.float32) for example in examples]
-                loss = loss + self._settings.center * losses.squared_error(outputs, *_regression(zeros, outputs.device))
-        good, bad = (rewards.detach().index_select(0, side) for side in (pairs.better, pairs.worse))
-        return loss, [_tally(values, decided) for values in (good > bad, good == bad, good, bad)]
+                loss = loss + self._settings.center * _centring_loss(outputs, examples)
+        chosen = rewards.detach().index_select(0, pairs.better)
+        rejected = rewards.detach().index_select(0, pairs.worse)
+        return loss, [_tally(values, decided) for values in (chosen > rejected, chosen == rejected, chosen, rejected)]
 
     def _outcomes(self, features: Tensor, targets: Tensor, items: list[Rendered]) -> tuple[Tensor, list[Tensor]]:
         loss = features.new_zeros(())
         if self.language:  # Each token is predicted from the position before it.
-            rows = features.split([len(item.positions) + 1 for item in items])
+            by_item = features.split([len(item.positions) + 1 for item in items])
             [ids] = to_device([np.concatenate([item.ids[item.positions] for item in items])], features.device)
-            before, features = torch.cat([each[:-1] for each in rows]), torch.cat([each[1:] for each in rows])
+            before = torch.cat([rows[:-1] for rows in by_item])
+            features = torch.cat([rows[1:] for rows in by_item])
             with autocast(features.device, self._settings):
                 loss = self._settings.lm_weight * losses.cross_entropy(self.language(before), ids)
         logits = self.head(features)[:, 0]
-        return loss + losses.outcome(logits, targets), _verdicts(logits.sigmoid(), targets)
+        loss = loss + losses.outcome(logits, targets)
+        return loss, _verdicts(logits.sigmoid(), targets)
 
-    def _steps(self, features: Tensor, targets: Tensor, _: list[Rendered]) -> tuple[Tensor, list[Tensor]]:
-        logits, wrong = self.head(features), self._spec.classes.index("wrong")
-        return losses.cross_entropy(logits, targets), _verdicts(1 - logits.softmax(1)[:, wrong], 1 - targets[:, wrong])
+    def _steps(self, features: Tensor, targets: Tensor) -> tuple[Tensor, list[Tensor]]:
+        logits = self.head(features)
+        loss = losses.cross_entropy(logits, targets)
+        wrong = self._spec.classes.index("wrong")
+        scores = 1 - logits.softmax(1)[:, wrong]
+        return loss, _verdicts(scores, 1 - targets[:, wrong])
 
 
 def _pairs(examples: Sequence[Example], length_slope: float, device: torch.device) -> tuple[losses.Pairs, Tensor]:
     """All the pass's pairs, and 1 for each that is no tie."""
-    sides, numbers, first = [], [], 0
+    sides = []
+    numbers = []
+    first_item = 0
     for example in examples:
         assert example.margins is not None
-        better, worse = cells = example.targets.nonzero()
-        wins, margins = example.targets[cells], example.margins[cells]
+        better, worse = example.targets.nonzero()
+        wins = example.targets[better, worse]
+        margins = example.margins[better, worse]
         if example.lengths is not None:  # The winner is asked for less, by what its length already gives it.
             margins = margins - length_slope * (example.lengths[better] - example.lengths[worse])
-        sides.append(np.stack(cells) + first)
+        sides.append(np.stack([better, worse]) + first_item)
         numbers.append(np.stack([wins / wins.sum(), margins, wins == 1], dtype=np.float32))
-        first += len(example.items)
-    [indices], [(shares, leads, decided)] = (to_device([np.hstack(each)], device) for each in (sides, numbers))
-    return losses.Pairs(indices[0], indices[1], shares, leads), decided
+        first_item += len(example.items)
+    [sides_2P] = to_device([np.hstack(sides)], device)
+    [numbers_3P] = to_device([np.hstack(numbers)], device)
+    shares_P, margins_P, decided_P = numbers_3P
+    return losses.Pairs(sides_2P[0], sides_2P[1], shares_P, margins_P), decided_P
+
+
+def _centring_loss(outputs: Tensor, examples: Sequence[Example]) -> Tensor:
+    """Each example's mean squared reward."""
+    zeros = [np.zeros((len(example.items), 1), np.float32) for example in examples]
+    targets, shares = _regression(zeros, outputs.device)
+    return losses.squared_error(outputs, targets, shares)
 
 
 def _regression(ratings: Sequence[Floats], device: torch.device) -> Sequence[Tensor]:
@@ -128,11 +167,13 @@ def _regression(ratings: Sequence[Floats], device: torch.device) -> Sequence[Ten
     return to_device([np.nan_to_num(np.concatenate(ratings)), np.concatenate(shares)], device)
 
 
-def _with_lead(item: Rendered) -> Rendered:
-    return replace(item, positions=np.append(max(item.positions[0] - 1, 0), item.positions))
+def _with_previous_position(item: Rendered) -> Rendered:
+    previous = max(item.positions[0] - 1, 0)
+    return replace(item, positions=np.append(previous, item.positions))
 
 
 def _verdicts(scores: Tensor, targets: Tensor) -> list[Tensor]:
+    """The tallies of `MEANS`, but for the loss."""
     right = targets >= 0.5
     hits = torch.where(right, scores > 0.5, scores < 0.5)
     every = torch.ones_like(right)
@@ -140,4 +181,5 @@ def _verdicts(scores: Tensor, targets: Tensor) -> list[Tensor]:
 
 
 def _tally(values: Tensor, counted: Tensor) -> Tensor:
+    """The sum of the values that are counted, and their number."""
     return torch.stack([(values.float() * counted).sum(), counted.float().sum()])

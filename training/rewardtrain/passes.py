@@ -24,59 +24,75 @@ class Passes:
     def __init__(
         self, course: Course, budget: float, layers: Layers | None, accelerator: Accelerator, sharded: bool
     ) -> None:
-        self._course, self._budget, self._layers = course, budget, layers
-        self._accelerator, self._sharded, self._tokens = accelerator, sharded, course.sizes["tokens"]
+        self._course = course
+        self._budget = budget
+        self._layers = layers
+        self._accelerator = accelerator
+        self._sharded = sharded
+        self._tokens = course.sizes["tokens"]
         self._filler = [int(self._tokens.argmin())]
         self._running: list[int] = []
-        self._has_run = 0
+        self._largest_fitted = 0
         """The tokens of the largest pass whose backward has fitted."""
-        self._is_exchanging, self._is_first = False, True
+        self._is_exchanging = False
+        self._is_first_step = True
 
     def learn(self, model: Any, step: Ints) -> Tensor:
         """Leaves the gradient of the step's mean loss in the weights of every process. Gives this one's tally."""
         # Processes take the mean of their gradients, and we want the mean over terms.
-        scale = self._accelerator.num_processes / int(self._course.sizes["terms"][step].sum())
+        terms = int(self._course.sizes["terms"][step].sum())
+        scale = self._accelerator.num_processes / terms
         tally = self._until_it_fits(model, lambda: self._learn(model, self._plan(step), scale))
-        if self._is_first:  # The optimizer takes its memory only now, so what has fitted may not fit again.
-            self._is_first, self._has_run = False, 0
+        if self._is_first_step:  # The optimizer takes its memory only now, so what has fitted may not fit again.
+            self._is_first_step = False
+            self._largest_fitted = 0
         return tally
 
     @torch.no_grad()
     def measure(self, model: Any, step: Ints) -> Tensor:
-        def tally() -> Tensor:
-            return sum((self._forward(model, numbers)[1] for numbers in self._plan(step)), self._nothing())
-
-        return self._until_it_fits(model, tally)
+        return self._until_it_fits(model, lambda: self._measure(model, self._plan(step)))
 
     def _plan(self, step: Ints) -> list[list[int]]:
         shares = shares_of(step, self._tokens, self._accelerator.num_processes)
-        own = passes_of(shares[self._accelerator.process_index], self._tokens, self._budget)
+        passes = passes_of(shares[self._accelerator.process_index], self._tokens, self._budget)
         if not self._sharded:
-            return own
+            return passes
         # Every pass gathers the weights from all processes, so each must make as many.
-        return own + [[]] * (max(len(passes_of(share, self._tokens, self._budget)) for share in shares) - len(own))
+        most = max(len(passes_of(share, self._tokens, self._budget)) for share in shares)
+        return passes + [[]] * (most - len(passes))
 
     def _learn(self, model: Any, passes: list[list[int]], scale: float) -> Tensor:
-        replicated, tally = self._accelerator.num_processes > 1 and not self._sharded, self._nothing()
-        # DDP exchanges gradients during the last backward, which so cannot be tried again. If that one is of a size
+        replicated = self._accelerator.num_processes > 1 and not self._sharded
+        total = self._empty_tally()
+        # DDP exchanges gradients during the last backward, so that one cannot be tried again. If it is of a size
         # that has not yet fitted, an empty pass follows it.
-        if replicated and (not passes or self._size(passes[-1]) > self._has_run):
+        if replicated and (not passes or self._size(passes[-1]) > self._largest_fitted):
             passes = [*passes, []]
         for count, numbers in enumerate(passes, start=1):
             exchanges = replicated and count == len(passes)
             with model.no_sync() if replicated and not exchanges else nullcontext():
-                loss, own = self._forward(model, numbers)
+                loss, tally = self._forward(model, numbers)
                 self._is_exchanging = exchanges
                 self._accelerator.backward(loss * scale)
-            self._is_exchanging, self._has_run = False, max(self._has_run, self._size(numbers))
-            tally += own
-        return tally
+            self._is_exchanging = False
+            self._largest_fitted = max(self._largest_fitted, self._size(numbers))
+            total += tally
+        return total
+
+    def _measure(self, model: Any, passes: list[list[int]]) -> Tensor:
+        total = self._empty_tally()
+        for numbers in passes:
+            _, tally = self._forward(model, numbers)
+            total += tally
+        return total
 
     def _forward(self, model: Any, numbers: list[int]) -> tuple[Tensor, Tensor]:
         """With no example, the other processes still wait for this one's gradients, so it must make some."""
         self._running = numbers or self._filler
         loss, tally = model(self._course.load(self._running))
-        return (loss, tally) if numbers else (loss * 0, self._nothing())
+        if not numbers:
+            return loss * 0, self._empty_tally()
+        return loss, tally
 
     def _until_it_fits(self, model: Any, run: Callable[[], Tensor]) -> Tensor:
         while True:
@@ -91,7 +107,8 @@ class Passes:
             torch.cuda.empty_cache()
 
     def _ask_for_less(self) -> None:
-        size, self._has_run = self._size(self._running), 0
+        size = self._size(self._running)
+        self._largest_fitted = 0
         if len(self._running) > 1:
             self._budget = size // 2
             log.warning("a pass of %d tokens ran out of memory, so passes now have at most %d", size, self._budget)
@@ -108,5 +125,5 @@ class Passes:
     def _size(self, numbers: list[int]) -> int:
         return int(self._tokens[numbers].sum())
 
-    def _nothing(self) -> Tensor:
+    def _empty_tally(self) -> Tensor:
         return torch.zeros(len(MEANS), 2, device=self._accelerator.device)

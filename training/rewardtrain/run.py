@@ -1,6 +1,7 @@
 """One training run, from settings to a checkpoint."""
 
 import logging
+from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any
 
@@ -32,7 +33,8 @@ def train(kind: TrainedKind, settings: Settings) -> RewardTrainer:
     arguments = training_arguments(settings, run_folder)
     is_main = arguments.process_index == 0
     if settings.bf16 is None:
-        settings = settings.model_copy(update={"bf16": choose_dtype("auto", arguments.device) == torch.bfloat16})
+        has_bf16 = choose_dtype("auto", arguments.device) == torch.bfloat16
+        settings = settings.model_copy(update={"bf16": has_bf16})
     with run_folder.held() if is_main else nullcontext():
         if is_main:
             start, course = _prepare(kind, settings, run_folder, arguments.world_size)
@@ -56,14 +58,20 @@ def train(kind: TrainedKind, settings: Settings) -> RewardTrainer:
 
 
 def _check(kind: TrainedKind, settings: Settings) -> None:
-    given: dict[str, Any] = settings.model_dump(exclude_defaults=True)
+    stated: dict[str, Any] = settings.model_dump(exclude_defaults=True)
+
+    def refuse(names: Iterable[str], reason: str) -> None:
+        for name in names:
+            if name in stated:
+                raise SetupError(f"--{name.replace('_', '-')} {reason}")
+
     for other, names in ONLY_FOR.items():
-        if other != kind and (misplaced := [name for name in names if name in given]):
-            raise SetupError(f"--{misplaced[0].replace('_', '-')} is for a {other}, and not for a {kind}")
+        if other != kind:
+            refuse(names, f"is for a {other}, and not for a {kind}")
     if settings.freeze_backbone and (settings.lora_rank or settings.lm_weight):
         raise SetupError("--lora-rank and --lm-weight change the backbone, so it cannot be frozen")
-    if settings.objectives and (misplaced := [name for name in (*RANKING, "flip_labels") if name in given]):
-        raise SetupError(f"--{misplaced[0].replace('_', '-')} is for preferences, and --objectives learns ratings")
+    if settings.objectives:
+        refuse((*RANKING, "flip_labels"), "is for preferences, and --objectives learns ratings")
     if settings.loss == "plackett-luce" and (settings.ties or settings.length_control):
         raise SetupError("--ties and --length-control are for --loss pairs")
 
@@ -103,10 +111,13 @@ def _fit(
     if arguments.process_index == 0:
         weights = list(trainee.objective.parameters())
         # A state has the weights as they are held, and AdamW's two moments. The checkpoint is float32.
-        state = sum(weight.nbytes * (1 + 2 * weight.requires_grad) for weight in weights)
+        held = sum(weight.nbytes for weight in weights)
+        moments = 2 * sum(weight.nbytes for weight in weights if weight.requires_grad)
+        checkpoint = torch.float32.itemsize * sum(weight.numel() for weight in weights)
         states = (arguments.max_steps - 1) // settings.save_steps
-        run_folder.check_room(4 * sum(map(torch.numel, weights)), state, states)
-    trainer.train(str(last) if (last := run_folder.last_state()) else None)
+        run_folder.check_room(checkpoint, held + moments, states)
+    last_state = run_folder.last_state()
+    trainer.train(str(last_state) if last_state else None)
     trainee.gather()
     trainer.accelerator.end_training()
     return trainee, trainer

@@ -46,13 +46,17 @@ class Split:
 def read_split(settings: Settings, file: Path, is_of_first_release: bool = False) -> Split:
     """0.1.0 took some rows that are bad ones now, so a run that it began goes on without them."""
     rows: Spool[Row] = Spool(file)
-    objectives, left_out = list(map(column_key, settings.objectives)), []
-    digest = partial(_digest, settings, objectives, is_of_first_release)
+    objectives = [column_key(name) for name in settings.objectives]
+    pack = partial(_pack, settings, objectives, is_of_first_release)
+    left_out = []
 
     def read(source: str, split: str | None) -> Iterator[tuple[Any, ...]]:
+        """Appends each row to the spool, and yields its facts."""
         records = read_records(source, settings.model_copy(update={"split": split}), objectives)
-        with closing(in_parallel(digest, (record._replace(raw=None) for record in records))) as results:
-            for pickled, facts in checked(filter(is_kept, progress_of("reading", iterable=results)), source):
+        without_raw = (record._replace(raw=None) for record in records)
+        with closing(in_parallel(pack, without_raw)) as results:
+            kept = filter(is_kept, progress_of("reading", iterable=results))
+            for pickled, facts in checked(kept, source):
                 append(pickled)
                 yield facts
 
@@ -65,20 +69,25 @@ def read_split(settings: Settings, file: Path, is_of_first_release: bool = False
 
     with rows.filling() as append:
         facts = np.fromiter(read(settings.data, settings.split), _FACTS)
-        own = np.arange(len(facts))
+        data_rows = np.arange(len(facts))
         if settings.validation_data:
-            facts = np.concatenate([facts, np.fromiter(read(settings.validation_data, None), _FACTS)])
-            held_out = np.arange(len(own), len(facts))
+            validation_facts = np.fromiter(read(settings.validation_data, None), _FACTS)
+            facts = np.concatenate([facts, validation_facts])
+            held_out = np.arange(len(data_rows), len(facts))
         else:
-            held_out = own[facts["place"] < settings.validation]
-    training = own[~np.isin(facts["place"][own], facts["place"][held_out])]
-    return Split(rows, facts, training, held_out, bool(left_out or facts["is_read_anew"].any()))
+            held_out = data_rows[facts["place"] < settings.validation]
+    has_held_out_prompt = np.isin(facts["place"][data_rows], facts["place"][held_out])
+    training = data_rows[~has_held_out_prompt]
+    is_read_anew = bool(left_out or facts["is_read_anew"].any())
+    return Split(rows, facts, training, held_out, is_read_anew)
 
 
-def _digest(
+def _pack(
     settings: Settings, objectives: list[str], is_of_first_release: bool, record: Record
 ) -> tuple[bytes, tuple[Any, ...]] | Problem:
-    if isinstance(row := parse(record, settings, objectives), Problem):
+    """The record's row, pickled, and its `_FACTS`."""
+    row = parse(record, settings, objectives)
+    if isinstance(row, Problem):
         return row
     is_read_anew = is_of_first_release and _is_read_anew(row, keyed(record.values))
     return pickle.dumps(row), (row.place, group_key(row), row.has_neutral, is_read_anew)

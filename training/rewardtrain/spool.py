@@ -11,16 +11,23 @@ class Spool[T]:
     """It holds nothing open, so that any process which has the file can be handed it."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._ends = path, array("q", [0])
+        self.path = path
+        self._ends = array("q", [0])
 
     @contextmanager
     def filling(self) -> Iterator[Callable[[bytes], None]]:
         """Gives a function that appends a pickled entry."""
         with self.path.open("wb") as file:
-            yield lambda pickled: self._ends.append(self._ends[-1] + file.write(pickled))
+
+            def append(pickled: bytes) -> None:
+                size = file.write(pickled)
+                self._ends.append(self._ends[-1] + size)
+
+            yield append
 
     def __getitem__(self, number: int) -> T:
+        start, end = self._ends[number], self._ends[number + 1]
         with self.path.open("rb", buffering=0) as file:
-            file.seek(self._ends[number])
-            entry: T = pickle.loads(file.read(self._ends[number + 1] - self._ends[number]))
+            file.seek(start)
+            entry: T = pickle.loads(file.read(end - start))
         return entry

@@ -16,6 +16,7 @@ from rewardtrain.settings import DataSettings, MeasureSettings
 
 _FILE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".gz")
 _MOST_NAMED = 5
+_ARROW_BATCH_ROWS = 1024
 
 
 class Problem(NamedTuple):
@@ -24,26 +25,30 @@ class Problem(NamedTuple):
 
 
 def read_rows(source: str, settings: DataSettings) -> list[Row]:
-    return list(checked((parse(record, settings) for record in read_records(source, settings)), source))
+    parsed = (parse(record, settings) for record in read_records(source, settings))
+    return list(checked(parsed, source))
 
 
 def read_groups(settings: MeasureSettings) -> list[Row]:
     """A row for each prompt that is to be measured."""
-    rows = [row for row in read_rows(settings.data, settings) if not settings.held_out or row.place < settings.held_out]
+    rows = read_rows(settings.data, settings)
+    if settings.held_out:
+        rows = [row for row in rows if row.place < settings.held_out]
     if not rows:
         raise SetupError(f"--held-out {settings.held_out} leaves none of the rows of {settings.data}")
     return grouped(rows)
 
 
 def check_readable(settings: DataSettings) -> None:
-    """Before a model is loaded for nothing."""
+    """Called first, so that no model is loaded for data that cannot be read."""
     if next(read_records(settings.data, settings), None) is None:
         raise SetupError(f"{settings.data} has no rows")
 
 
 def read_records(source: str, settings: DataSettings, objectives: Sequence[str] = ()) -> Iterator[Record]:
     check_renamed(settings.columns, {*COLUMNS, *FURTHER_COLUMNS, "metadata", *objectives})
-    if (path := Path(source).expanduser()).is_file() or path.suffix.lower() in _FILE_SUFFIXES:
+    path = Path(source).expanduser()
+    if path.is_file() or path.suffix.lower() in _FILE_SUFFIXES:
         # datasets would force one schema on all rows, and lose their line numbers.
         return islice(read_table(path, COLUMNS, settings.columns), settings.max_rows)
     return islice(_from_datasets(source, settings), settings.max_rows)
@@ -77,9 +82,14 @@ def checked[T](rows: Iterable[T | Problem], source: str) -> Iterator[T]:
         problems[row.cause].append(row.line)
         if sum(map(len, problems.values())) == _MOST_NAMED:
             break
-    if problems or is_empty:
-        named = (f"{source} line {', '.join(map(str, lines))}: {problem}" for problem, lines in problems.items())
-        raise SetupError("\n".join(named) or f"{source} has no rows")
+    if is_empty:
+        raise SetupError(f"{source} has no rows")
+    if problems:
+        messages = []
+        for cause, lines in problems.items():
+            numbers = ", ".join(map(str, lines))
+            messages.append(f"{source} line {numbers}: {cause}")
+        raise SetupError("\n".join(messages))
 
 
 def _from_datasets(source: str, settings: DataSettings) -> Iterator[Record]:
@@ -94,8 +104,14 @@ def _from_datasets(source: str, settings: DataSettings) -> Iterator[Record]:
     except Exception as error:  # It fails with errors of many libraries' types.
         raise SetupError(f"{source} is no file, and `datasets` cannot load it: {error}") from None
     if isinstance(loaded, dict):
-        split = settings.split or (next(iter(loaded)) if len(loaded) == 1 else settings.usual_split)
-        if split not in loaded:
-            raise SetupError(f"{source} has the splits {', '.join(loaded)}; choose one with --split")
-        loaded = loaded[split]
-    return read_arrow(loaded.with_format("arrow").iter(1024))
+        loaded = loaded[_choose_split(source, list(loaded), settings)]
+    return read_arrow(loaded.with_format("arrow").iter(_ARROW_BATCH_ROWS))
+
+
+def _choose_split(source: str, splits: list[str], settings: DataSettings) -> str:
+    if not settings.split and len(splits) == 1:
+        return splits[0]
+    split = settings.split or settings.usual_split
+    if split not in splits:
+        raise SetupError(f"{source} has the splits {', '.join(splits)}; choose one with --split")
+    return split

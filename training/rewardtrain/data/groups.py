@@ -1,5 +1,6 @@
 """Rows with one answer each become a row for each prompt, wherever they lie."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -24,32 +25,42 @@ def group_key(row: Row) -> bytes:
 def groups_of(keys: NDArray[np.bytes_]) -> Iterator[Ints]:
     """The indices of equal keys, in the order of each group's first."""
     _, firsts, groups, sizes = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
-    members, ends = np.argsort(groups, kind="stable"), np.cumsum(sizes)
+    by_group = np.argsort(groups, kind="stable")
+    ends = np.cumsum(sizes)
     for group in np.argsort(firsts):
-        own = members[ends[group] - sizes[group] : ends[group]]
-        parts = -(-len(own) // MOST_ANSWERS)
-        if parts > 1:  # Files are often sorted by label, or take turns, and each part should have both.
-            own = np.random.default_rng(0).permutation(own)
-        yield from np.array_split(own, parts) if parts > 1 else [own]
+        members = by_group[ends[group] - sizes[group] : ends[group]]
+        if len(members) <= MOST_ANSWERS:
+            yield members
+        else:
+            # Files are often sorted by label, or take turns, and each part should have both.
+            shuffled = np.random.default_rng(0).permutation(members)
+            yield from np.array_split(shuffled, math.ceil(len(members) / MOST_ANSWERS))
 
 
 def joined(rows: Sequence[Row]) -> Row:
     if len(rows) == 1:
         return rows[0]
-    graded = [row.label[0] for row in rows if row.label]
-    ratings = [row.ratings[0] if row.ratings else None for row in rows]
-    if len(graded) < len(rows) and all(rating is None for rating in ratings):  # Some have no vote.
-        ratings = [float(row.label[0]) if row.label else None for row in rows]
+    labels = [row.label[0] for row in rows if row.label]
     lists = {
         "completions": [row.completions[0] for row in rows],
-        "label": graded if len(graded) == len(rows) else None,
-        "ratings": ratings if any(rating is not None for rating in ratings) or not graded else None,
+        "label": labels if len(labels) == len(rows) else None,
+        "ratings": _joined_ratings(rows),
         "attributes": {name: [row.attributes[name][0] for row in rows] for name in rows[0].attributes},
         "lines": [row.line for row in rows],
     }
     return rows[0].model_copy(update=lists)
 
 
+def _joined_ratings(rows: Sequence[Row]) -> list[float | None] | None:
+    ratings = [row.ratings[0] if row.ratings else None for row in rows]
+    if any(rating is not None for rating in ratings):
+        return ratings
+    if all(row.label for row in rows):
+        return None
+    # Some rows have no vote. Labels cannot have gaps, so the votes become ratings, which can.
+    return [float(row.label[0]) if row.label else None for row in rows]
+
+
 def grouped(rows: Sequence[Row]) -> list[Row]:
     keys = np.array([group_key(row) for row in rows], dtype="S16")
-    return [joined([rows[n] for n in group]) for group in groups_of(keys)]
+    return [joined([rows[index] for index in group]) for group in groups_of(keys)]

@@ -1,6 +1,7 @@
 """A random sample of the prompts of unlabelled data, each with some of its completions."""
 
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,32 +21,50 @@ class Prompt:
     samples: list[Sample] = field(default_factory=list)
     seen: int = 0
 
+    def offer(self, sample: Sample, most: int, rng: random.Random) -> None:
+        """Reservoir sampling: of all that are offered, each is as likely to be among the `most` that stay."""
+        self.seen += 1
+        if self.seen <= most:
+            self.samples.append(sample)
+            return
+        index = rng.randrange(self.seen)
+        if index < most:
+            self.samples[index] = sample
+
     def item(self, completions: list[Any]) -> dict[str, Any]:
         return self.context | Item.model_construct(completions=completions).model_dump(exclude_none=True)
 
 
 def sample_prompts(settings: MeasureSettings, reader: ItemReader, prompts: int, completions: int) -> list[Prompt]:
     """At most so many of each, wherever their rows lie. Those with the lowest hashes are kept, so memory is bounded."""
-    chance, kept, highest = random.Random(0), dict[bytes, Prompt](), b"\xff" * 16
-    read = ((record.line, reader(record)) for record in read_records(settings.data, settings))
-    for line, item in checked(
-        (Problem(n, row) if isinstance(row, str) else (n, row) for n, row in read), settings.data
-    ):
+    rng = random.Random(0)
+    kept: dict[bytes, Prompt] = {}
+    highest_key = b"\xff" * 16
+    for line, item in checked(_read_items(settings, reader), settings.data):
         samples = Item.model_validate(item).samples()
         if not samples or (settings.held_out and place_of(samples[0]) >= settings.held_out):
             continue
         key = task_key(samples[0])
-        if key > highest:
+        if key > highest_key:
             continue
         context = {name: value for name, value in item.items() if name not in ("completion", "completions")}
         prompt = kept.setdefault(key, Prompt(line, context))
         for sample in samples:
-            prompt.seen += 1
-            if prompt.seen <= completions:
-                prompt.samples.append(sample)
-            elif (place := chance.randrange(prompt.seen)) < completions:
-                prompt.samples[place] = sample
+            prompt.offer(sample, completions, rng)
         if len(kept) > 2 * prompts:
-            kept = {key: kept[key] for key in sorted(kept)[:prompts]}
-            highest = max(kept)
-    return [kept[key] for key in sorted(kept)[:prompts]]
+            kept = _lowest(kept, prompts)
+            highest_key = max(kept)
+    return list(_lowest(kept, prompts).values())
+
+
+def _read_items(settings: MeasureSettings, reader: ItemReader) -> Iterator[tuple[int, dict[str, Any]] | Problem]:
+    for record in read_records(settings.data, settings):
+        item = reader(record)
+        if isinstance(item, str):
+            yield Problem(record.line, item)
+        else:
+            yield record.line, item
+
+
+def _lowest(prompts: dict[bytes, Prompt], count: int) -> dict[bytes, Prompt]:
+    return {key: prompts[key] for key in sorted(prompts)[:count]}

@@ -50,8 +50,10 @@ class Row(BaseModel):
         for name, values in (("ratings", self.ratings), ("labels", self.label), *self.attributes.items()):
             if values is not None and len(values) != len(self.completions):
                 raise ValueError(f"{len(self.completions)} completions have {len(values)} {name}")
-        if any(a == b or not 0 <= min(a, b) <= max(a, b) < len(self.completions) for a, b in self.pairs or []):
-            raise ValueError("each of pairs must be the indices of two completions, the better first")
+        indices = range(len(self.completions))
+        for better, worse in self.pairs or []:
+            if better == worse or better not in indices or worse not in indices:
+                raise ValueError("each of pairs must be the indices of two completions, the better first")
         for completion, labels in zip(self.completions, self.labels or [], strict=False):
             if isinstance(completion, Steps) and len(labels) != len(completion.steps):
                 raise ValueError(f"{len(completion.steps)} completions have {len(labels)} labels")
@@ -67,11 +69,13 @@ class Row(BaseModel):
 
     @property
     def _first_sample(self) -> Sample:
-        return Sample(self.prompt, self.completions[0] if self.completions else "")
+        completion = self.completions[0] if self.completions else ""
+        return Sample(self.prompt, completion)
 
     @property
     def is_judged(self) -> bool:
-        return bool(self.attributes) or (self.pairs, self.ratings, self.label, self.labels) != (None,) * 4
+        judgements = (self.pairs, self.ratings, self.label, self.labels)
+        return bool(self.attributes) or any(judgement is not None for judgement in judgements)
 
     @property
     def has_neutral(self) -> bool:
@@ -81,32 +85,37 @@ class Row(BaseModel):
     def is_plain(self) -> bool:
         """With no reasoning, tools or developer's turn."""
         turns = as_turns(self.prompt, "user") + [turn for sample in self.samples() for turn in sample.replies]
-        return not self.tools and all(
-            len(turn) == 2 and turn["role"] not in ("developer", "tool") and "think>" not in turn["content"]
-            for turn in turns
-        )
+        return not self.tools and all(map(_is_plain_turn, turns))
 
     def samples(self) -> list[Sample]:
-        return [Sample(self.prompt, each, self.tools, self.chat_template_kwargs) for each in self.completions or [""]]
+        completions = self.completions or [""]
+        return [Sample(self.prompt, completion, self.tools, self.chat_template_kwargs) for completion in completions]
 
     def preferences(self) -> list[tuple[int, int]]:
         """(better, worse). A tie makes no pair."""
         if self.pairs is not None:
             return self.pairs
-        values = self._values()
-        return [(a, b) for a, b in permutations(values, 2) if values[a] > values[b]]
+        grades = self._grades()
+        return [(a, b) for a, b in permutations(grades, 2) if grades[a] > grades[b]]
 
     def ties(self) -> list[tuple[int, int]]:
         if self.pairs is not None:
             return self.tied
-        values = self._values()
-        return [(a, b) for a, b in combinations(values, 2) if values[a] == values[b]]
+        grades = self._grades()
+        return [(a, b) for a, b in combinations(grades, 2) if grades[a] == grades[b]]
 
     def line_of(self, completion: int) -> int:
         return self.lines[completion] if self.lines else self.line
 
-    def _values(self) -> dict[int, float]:
-        return {n: value for n, value in enumerate(self.ratings or self.label or []) if value is not None}
+    def _grades(self) -> dict[int, float]:
+        """By its index, the rating or else the label of each completion that has one."""
+        grades = self.ratings or self.label or []
+        return {index: grade for index, grade in enumerate(grades) if grade is not None}
+
+
+def _is_plain_turn(turn: dict[str, Any]) -> bool:
+    has_only_role_and_content = len(turn) == 2
+    return has_only_role_and_content and turn["role"] not in ("developer", "tool") and "think>" not in turn["content"]
 
 
 def first_question(sample: Sample) -> str:
@@ -118,12 +127,17 @@ def first_question(sample: Sample) -> str:
 
 def place_of(sample: Sample) -> float:
     """From 0 to 1, by its question alone. Those below a share are held out, in every run and across files."""
-    return int.from_bytes(hashlib.sha256(ascii(first_question(sample)).encode()).digest()[:8]) / 2**64
+    digest = hashlib.sha256(ascii(first_question(sample)).encode()).digest()
+    return int.from_bytes(digest[:8]) / 2**64
 
 
 def step_target(label: StepLabel, three_valued: bool) -> tuple[float, float, float]:
     """The shares of wrong, neutral and correct."""
     if label == "neutral" or (three_valued and label == 0 and label is not False):
         return 0, 1, 0
-    share = {"wrong": 0.0, "correct": 1.0}[label] if isinstance(label, str) else max(0.0, label or 0)
+    if label == "wrong":
+        return 1.0, 0, 0.0
+    if label == "correct":
+        return 0.0, 0, 1.0
+    share = max(0.0, label or 0)  # -1 means wrong.
     return 1 - share, 0, share
