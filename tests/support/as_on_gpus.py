@@ -12,7 +12,7 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedType
 
 from rewardserve.backends.cuda import varlen
-from rewardtrain import paths
+from rewardtrain import backend_choice
 from rewardtrain.cli import main
 from rewardtrain.objective import Objective
 from tests.support.flash import stand_in
@@ -59,7 +59,7 @@ if __name__ == "__main__":
     atexit.register(print, "exit handlers ran")
     varlen.has_flash_kernel, varlen.flash_kernel = lambda *_, **__: True, lambda: stand_in
     # Compiling is slow, so it is left to a test in one process unless this is set, as to inductor.
-    paths.COMPILER = os.environ.get("COMPILER")
+    backend_choice.COMPILER = os.environ.get("COMPILER")
     if "--fsdp" in sys.argv:
         use_fsdp()
     elif os.environ["RANK"] == "1":

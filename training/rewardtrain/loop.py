@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from rewardserve.errors import SetupError
+from rewardserve.model.device import finds_gpu
 from rewardtrain.course import Course
 from rewardtrain.models import Trainee
 from rewardtrain.objective import MEANS
@@ -27,7 +28,7 @@ _DDP_TIMEOUT_SECONDS = 4 * 3600
 
 def training_arguments(settings: Settings, run_folder: RunFolder) -> TrainingArguments:
     """Under torchrun or accelerate, this also joins the other processes."""
-    on_cpu = settings.cpu or not torch.cuda.is_available()
+    on_cpu = settings.cpu or not finds_gpu(way_out="--cpu")
     arguments = TrainingArguments(
         output_dir=str(run_folder.folder),
         use_cpu=on_cpu,

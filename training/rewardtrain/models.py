@@ -21,6 +21,7 @@ from rewardserve.model.classifiers import linear_head
 from rewardserve.model.files import Folder
 from rewardserve.model.formats import native
 from rewardserve.model.heads import saved
+from rewardtrain.backend_choice import choose_backend
 from rewardtrain.course import Course
 from rewardtrain.frozen import StoredFeatures
 from rewardtrain.layers import Layers
@@ -28,7 +29,6 @@ from rewardtrain.lora import add_lora
 from rewardtrain.matmul import use_onednn
 from rewardtrain.memory import size_passes
 from rewardtrain.objective import LanguageHead, Objective
-from rewardtrain.paths import choose_backend
 from rewardtrain.settings import Settings
 from rewardtrain.start import Start
 

@@ -109,15 +109,20 @@ def _fit(
         trainee = whole_model(start, settings, course, arguments)
     trainer = RewardTrainer(trainee, course, arguments, settings, run_folder)
     if arguments.process_index == 0:
-        weights = list(trainee.objective.parameters())
-        # A state has the weights as they are held, and AdamW's two moments. The checkpoint is float32.
-        held = sum(weight.nbytes for weight in weights)
-        moments = 2 * sum(weight.nbytes for weight in weights if weight.requires_grad)
-        checkpoint = torch.float32.itemsize * sum(weight.numel() for weight in weights)
-        states = (arguments.max_steps - 1) // settings.save_steps
-        run_folder.check_room(checkpoint, held + moments, states)
+        _check_room(trainee, settings, arguments, run_folder)
     last_state = run_folder.last_state()
     trainer.train(str(last_state) if last_state else None)
     trainee.gather()
     trainer.accelerator.end_training()
     return trainee, trainer
+
+
+def _check_room(trainee: Trainee, settings: Settings, arguments: TrainingArguments, run_folder: RunFolder) -> None:
+    """Its list of weights must not outlive it, or FSDP could not free the unsharded ones."""
+    weights = list(trainee.objective.parameters())
+    # A state has the weights as they are held, and AdamW's two moments. The checkpoint is float32.
+    held = sum(weight.nbytes for weight in weights)
+    moments = 2 * sum(weight.nbytes for weight in weights if weight.requires_grad)
+    checkpoint = torch.float32.itemsize * sum(weight.numel() for weight in weights)
+    states = (arguments.max_steps - 1) // settings.save_steps
+    run_folder.check_room(checkpoint, held + moments, states)

@@ -14,7 +14,7 @@ from transformers import AutoModelForSequenceClassification
 from rewardserve.backends.backbone import Backbone
 from rewardserve.backends.cuda import varlen
 from rewardserve.errors import SetupError
-from rewardtrain import memory, paths
+from rewardtrain import backend_choice, memory
 from rewardtrain.loop import RewardTrainer
 from rewardtrain.objective import Objective
 from tests.support import tiny
@@ -35,7 +35,7 @@ def use_kernel(monkeypatch, caplog):
     def use(kernel=stand_in, compiler=None):
         monkeypatch.setattr(varlen, "has_flash_kernel", lambda *_, **__: True)
         monkeypatch.setattr(varlen, "flash_kernel", lambda: kernel)
-        monkeypatch.setattr(paths, "COMPILER", compiler)
+        monkeypatch.setattr(backend_choice, "COMPILER", compiler)
 
     return use
 
