@@ -7,4 +7,5 @@ from rewardserve.api.app import create_app
 from rewardserve.config import ServerOptions
 
 if __name__ == "__main__":
-    print(json.dumps(create_app(Mock(), ServerOptions()).openapi(), indent=2))  # No route is called.
+    app = create_app(Mock(), ServerOptions())  # No route is called, so the service can be a stand-in.
+    print(json.dumps(app.openapi(), indent=2))
