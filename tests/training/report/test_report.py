@@ -1,12 +1,11 @@
 """`rewardtrain report`, on a real server's record and in a real browser."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
 
+from tests.support.browser import chromium
 from tests.support.servers import serving
 
 HOSTILE = '</div><script>document.title="x"</script><img src="http://127.0.0.1:9/x" onerror="document.title=1">{{7*7}}'
@@ -35,8 +34,8 @@ def record(tmp_path_factory):
 def test_the_page_shows_the_drift_and_keeps_text_as_text(record, run, tmp_path):
     folder, scores = record
     run("report", folder, "--output", tmp_path / "report.html")
-    with sync_playwright() as playwright:
-        page, fetched = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(), []
+    with chromium() as browser:
+        page, fetched = browser.new_page(), []
         page.on("request", lambda request: fetched.append(request.url))
         page.goto((tmp_path / "report.html").as_uri())
         alone, total = page.locator("section").all()
