@@ -8,15 +8,18 @@ from dataclasses import dataclass
 
 from starlette.requests import Request
 
+from rewardserve.api import pages
 from rewardserve.api.traffic import Traffic
 from rewardserve.config import ServerOptions
 from rewardserve.errors import InvalidRequest, Overloaded, Stalled, TooLarge, Unauthorized
 
 # For probes, Prometheus and a browser. None of them holds a caller's text.
-OPEN_PATHS = frozenset({"/", "/health", "/ready", "/metrics", "/docs", "/redoc", "/openapi.json"})
-# An upload has stalled once it has not brought so many more bytes for so long.
+OPEN_PATHS = frozenset({"/health", "/ready", "/metrics", "/openapi.json", *pages.PATHS})
+# An upload has stalled once it takes too many seconds to bring this many more bytes.
 _PROGRESS_BYTES = 2**16
-_STALL_SECONDS, _CROWDED_STALL_SECONDS = 20, 3
+_STALL_SECONDS = 20
+# For a large upload, while the queue is over half full.
+_CROWDED_STALL_SECONDS = 3
 
 
 @dataclass(eq=False, slots=True)
@@ -39,7 +42,7 @@ class Admission:
 
     @asynccontextmanager
     async def body(self, http: Request) -> AsyncIterator[bytes]:
-        """It counts against the queue until the block ends. None is read of a caller that has shown no key."""
+        """The body counts against the queue until the block ends. It is not read until the key is checked."""
         if http.scope["path"] in OPEN_PATHS:
             yield b""
             return
@@ -54,7 +57,8 @@ class Admission:
     async def _read(self, http: Request, upload: _Upload) -> bytes:
         chunks = []
         self._uploads.add(upload)
-        self._watch = self._watch or asyncio.get_running_loop().call_later(1, self._end_stalled)
+        if self._watch is None:
+            self._watch_in_a_second()
         try:
             async for chunk in http.stream():
                 chunks.append(chunk)
@@ -64,24 +68,36 @@ class Admission:
                 if chunk and self._traffic.held_bytes > self._queue_bytes:
                     raise Overloaded("the queue is full")
         except asyncio.CancelledError:
-            if upload.stalled and upload.task and not upload.task.uncancel():
-                raise Stalled("the body stopped arriving; send it again") from None
+            if upload.stalled and upload.task:
+                other_cancellations = upload.task.uncancel()
+                if not other_cancellations:
+                    raise Stalled("the body stopped arriving; send it again") from None
             raise
         finally:
             self._uploads.remove(upload)
         return b"".join(chunks)
 
+    def _watch_in_a_second(self) -> None:
+        self._watch = asyncio.get_running_loop().call_later(1, self._end_stalled)
+
     def _end_stalled(self) -> None:
-        """Once a second, for all uploads: a timer for each would slow small calls. Our own pauses do not count."""
+        """One timer serves all uploads, since a timer for each would slow small calls.
+
+        It counts its ticks and not the clock's seconds, so that a pause of the server's is not held against a caller.
+        """
         crowded = self._traffic.held_bytes > self._queue_bytes / 2
         for upload in self._uploads:
             upload.still_seconds += 1
             if upload.size >= upload.size_at_last_progress + _PROGRESS_BYTES:
-                upload.size_at_last_progress, upload.still_seconds = upload.size, 0
+                upload.size_at_last_progress = upload.size
+                upload.still_seconds = 0
             is_in_the_way = crowded and upload.size > _PROGRESS_BYTES
-            if upload.task and upload.still_seconds >= (_CROWDED_STALL_SECONDS if is_in_the_way else _STALL_SECONDS):
+            allowed_seconds = _CROWDED_STALL_SECONDS if is_in_the_way else _STALL_SECONDS
+            if upload.task and upload.still_seconds >= allowed_seconds:
                 upload.stalled = upload.task.cancel()
-        self._watch = asyncio.get_running_loop().call_later(1, self._end_stalled) if self._uploads else None
+        self._watch = None
+        if self._uploads:
+            self._watch_in_a_second()
 
     def _check_caller(self, http: Request) -> None:
         if self._key:

@@ -5,15 +5,14 @@ import logging
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from importlib.resources import files
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from rewardserve import __version__, wire
-from rewardserve.api import compat, replies, requests
+from rewardserve.api import compat, pages, replies, requests
+from rewardserve.api.admission import OPEN_PATHS
 from rewardserve.api.errors import documented, handle_errors
 from rewardserve.api.gate import Gate, while_connected
 from rewardserve.api.replies import respond
@@ -29,6 +28,18 @@ from rewardserve.rewards import scoring, voting
 log = logging.getLogger(__name__)
 
 _UNWELL: dict[int | str, dict[str, Any]] = {503: {"model": wire.ErrorReply, "description": "The message says why not."}}
+_KEY_SCHEME = {"type": "http", "scheme": "bearer", "description": "The API key. A server that has none ignores this."}
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """Adds the key, of which FastAPI knows nothing, since the gate checks it."""
+        spec = super().openapi()
+        spec["components"]["securitySchemes"] = {"key": _KEY_SCHEME}
+        spec["security"] = [{"key": []}]
+        for route in OPEN_PATHS.intersection(spec["paths"]):
+            spec["paths"][route]["get"]["security"] = []
+        return spec
 
 
 def create_app(service: Service, options: ServerOptions) -> FastAPI:
@@ -38,28 +49,35 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
         if service.recorder:
             await asyncio.to_thread(service.recorder.close)
 
-    app = FastAPI(
+    app = _App(
         lifespan=lifespan,
         title="rewardserve",
         version=__version__,
         summary="Scores language-model outputs with reward models.",
         generate_unique_id_function=lambda route: route.name,
+        # FastAPI's own pages load their scripts from the internet.
+        docs_url=None,
+        redoc_url=None,
     )
     app.router.route_class = DirectRoute
-    app.state.error_shapes, app.state.guests = {}, defaultdict(list)
+    app.state.error_shapes = {}
+    app.state.guests = defaultdict(list)
     app.add_middleware(Gate, options=options, metrics=service.metrics, traffic=service.traffic, catalog=service.catalog)
     handle_errors(app)
     _add_scoring(app, service)
     for name in plugin_names(compat.__name__):
         load_plugin(compat.__name__, name).add_routes(app, service)
-    _add_operations(app, service)
+    _add_models(app, service)
+    _add_probes(app, service)
+    pages.add_routes(app)
     return app
 
 
 def _add_scoring(app: FastAPI, service: Service) -> None:
     async def scored(http: Request, body: requests.Request, samples: list[Sample]) -> wire.ScoreReply:
         reward = service.find(http, body.model, body.fingerprint)
-        return replies.score_reply(await service.score(http, reward, samples, body))
+        result = await service.score(http, reward, samples, body)
+        return replies.score_reply(result)
 
     @app.post("/score", response_model=wire.ScoreReply, responses=documented())
     async def score(body: requests.ScoreRequest, http: Request) -> Response:
@@ -76,9 +94,10 @@ def _add_scoring(app: FastAPI, service: Service) -> None:
         order = wire.best_first(result.scores, reply.get("errors", []))
         election: dict[str, Any] = {}
         if body.vote:
-            held = voting.hold_vote(samples, result, body.vote, service.central.equal_answers)
-            election["weighing"], election["votes"] = await while_connected(http, held)
-            voters = [index for vote in election["votes"] for index in vote["indices"]]
+            counting = voting.hold_vote(samples, result, body.vote, service.central.equal_answers)
+            weighing, votes = await while_connected(http, counting)
+            election = {"weighing": weighing, "votes": votes}
+            voters = [index for vote in votes for index in vote["indices"]]
             order = list(dict.fromkeys(voters + order))
         ranking = [wire.Rank(index=index, score=result.scores[index]) for index in order[: body.top_k]]
         return respond({"ranking": ranking, **election, **reply})
@@ -86,13 +105,9 @@ def _add_scoring(app: FastAPI, service: Service) -> None:
     @app.post("/compare", response_model=wire.CompareReply, responses=documented())
     async def compare(body: requests.CompareRequest, http: Request) -> Response:
         """Score a chosen and a rejected completion, as items 0 and 1."""
-        reply = await scored(http, body, body.samples_of(body.prompt, [body.chosen, body.rejected]))
-        chosen, rejected = reply["scores"]
-        margin = None if chosen is None or rejected is None else chosen - rejected
-        verdict = {"chosen_score": chosen, "rejected_score": rejected, "margin": margin}
-        if reply["kind"] == "bt":
-            verdict["probability"] = None if margin is None else float(sigmoid(margin))
-        return respond({**verdict, **reply})
+        samples = body.samples_of(body.prompt, [body.chosen, body.rejected])
+        reply = await scored(http, body, samples)
+        return respond({**_comparison(reply), **reply})
 
     @app.post("/render", response_model=wire.RenderReply, responses=documented())
     async def render(body: requests.ScoreRequest, http: Request) -> Response:
@@ -101,14 +116,25 @@ def _add_scoring(app: FastAPI, service: Service) -> None:
         if not hasattr(reward, "render"):
             raise InvalidRequest(f"{reward.name} is a {reward.kind}, and only a reward model renders")
         options = scoring.with_defaults(reward, body)
-        items = await while_connected(http, reward.render(scoring.as_read(body.samples(), options), options))
+        samples = scoring.as_read(body.samples(), options)
+        items = await while_connected(http, reward.render(samples, options))
         shown = [replies.rendered_item(item, index) for index, item in enumerate(items)]
         return respond(wire.RenderReply(model=reward.name, kind=reward.kind, items=shown))
 
 
-def _add_operations(app: FastAPI, service: Service) -> None:
+def _comparison(reply: wire.ScoreReply) -> dict[str, float | None]:
+    chosen, rejected = reply["scores"]
+    margin = None
+    if chosen is not None and rejected is not None:
+        margin = chosen - rejected
+    comparison = {"chosen_score": chosen, "rejected_score": rejected, "margin": margin}
+    if reply["kind"] == "bt":
+        comparison["probability"] = None if margin is None else float(sigmoid(margin))
+    return comparison
+
+
+def _add_models(app: FastAPI, service: Service) -> None:
     catalog = service.catalog
-    page = files(__package__).joinpath("page.html").read_text("utf-8")
 
     def described(name: str) -> dict[str, Any]:
         return replies.model_info(catalog.rewards[name], catalog.default)
@@ -122,14 +148,25 @@ def _add_operations(app: FastAPI, service: Service) -> None:
     async def reload(name: str) -> Response:
         """Read a reward's table, weights and code anew, check them, and switch. Lists every reward that this renews."""
         renewed = await service.central.reload(catalog.find(name).name)
-        log.info("reloaded", extra={"fields": {each: catalog.rewards[each].fingerprint for each in renewed}})
-        shown = [described(each) | ({"scale_move": move} if move else {}) for each, move in renewed.items()]
-        return respond({"models": shown})
+        fingerprints = {reward: catalog.rewards[reward].fingerprint for reward in renewed}
+        log.info("reloaded", extra={"fields": fingerprints})
+        descriptions = []
+        for reward, scale_move in renewed.items():
+            description = described(reward)
+            if scale_move:
+                description["scale_move"] = scale_move
+            descriptions.append(description)
+        return respond({"models": descriptions})
+
+
+def _add_probes(app: FastAPI, service: Service) -> None:
+    catalog = service.catalog
 
     @app.get("/health", responses=_UNWELL)
     async def health() -> wire.Status:
         """200 unless a model's worker is dead or stuck. The port opens only once all models are loaded."""
-        dead = [name for name, status in (await catalog.backbones()).items() if not status.alive]
+        backbones = await catalog.backbones()
+        dead = [name for name, status in backbones.items() if not status.alive]
         if dead:
             raise Overloaded(f"the worker of {', '.join(dead)} has died, or is stuck")
         return wire.Status(status="ok")
@@ -145,8 +182,3 @@ def _add_operations(app: FastAPI, service: Service) -> None:
         """Metrics in Prometheus's text format."""
         backbones = await catalog.backbones()
         return Response(service.metrics.as_text(backbones, catalog.rewards.values()), media_type=CONTENT_TYPE_LATEST)
-
-    @app.get("/", include_in_schema=False)
-    async def playground() -> Response:
-        policy = "default-src 'none'; connect-src 'self'; script-src 'unsafe-inline'; style-src 'unsafe-inline'"
-        return HTMLResponse(page, headers={"Content-Security-Policy": policy})
