@@ -1,5 +1,6 @@
 """The table and the chart."""
 
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,8 +14,8 @@ from benchmarks.load import Timing
 from benchmarks.workloads import Workload
 from rewardserve.model.scores import Values, error_within_groups
 
-_COLOURS = {"plain": "#b5b5b5", "vLLM": "#e0a030", "ours": "#1f5fa8", "int8": "#86b8e8"}
-_LABELS = {"plain": "plain loop", "vLLM": "vLLM", "ours": "rewardserve", "int8": "rewardserve, int8"}
+_COLOURS = {"plain": "#b5b5b5", "vLLM": "#e0a030", "ours": "#1f5fa8"}
+_LABELS = {"plain": "plain transformers loop", "vLLM": "vLLM", "ours": "rewardserve"}
 
 
 @dataclass
@@ -84,15 +85,15 @@ def print_report(measurements: Iterable[Result]) -> list[Result]:
 
 def draw(results: list[Result], path: Path) -> None:
     results = [result for result in results if "plain" in result.timings]
-    figure = Figure(figsize=(8, 0.6 * len(results) + 1), layout="constrained")
-    axes, rows = figure.subplots(), np.arange(len(results))
+    figure = Figure(figsize=(11, 3), layout="constrained")
+    axes = figure.subplots()
+    places = np.arange(len(results))
     for n, (name, colour) in enumerate(_COLOURS.items()):
         speeds = [result.speed(name, "plain") for result in results]
-        bars = axes.barh(rows + 0.21 * (n - 1.5), speeds, 0.21, color=colour, label=_LABELS[name])
+        bars = axes.bar(places + 0.29 * (n - 1), speeds, 0.29, color=colour, label=_LABELS[name])
         axes.bar_label(bars, fmt="%.1f", fontsize=7, padding=2)
-    axes.set_yticks(rows, [result.workload.name for result in results])
-    axes.invert_yaxis()
-    axes.set_xlabel("Speed, with the plain transformers loop as 1")
+    axes.set_xticks(places, [textwrap.fill(result.workload.name, 11) for result in results], fontsize=9)
+    axes.set_ylabel("Speed on a CPU, × the plain loop")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
+    axes.legend(loc="upper left", frameon=False)
     figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

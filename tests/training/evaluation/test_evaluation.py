@@ -15,7 +15,7 @@ from pytest import approx
 from rewardtrain.data.rows import Row
 from rewardtrain.evaluation import intervals, measures, paired, selection
 from rewardtrain.evaluation.perturb import PERTURBATIONS
-from rewardtrain.evaluation.winrate import length_controlled
+from rewardtrain.evaluation.winrate import length_controlled, read_matches
 from tests.support.files import write_rows
 from tests.support.plain import Plain
 from tests.support.servers import serving
@@ -299,3 +299,10 @@ def test_outcomes_are_shown_only_while_the_scores_are_chances(report):
     rows = [{"prompt": "?", "reference": "a", "completions": ["a", "b"], "correct": [True, False]}]
     with serving({name: {"type": "exact", "workers": 1, **scale} for name, scale in scales.items()}) as server:
         assert ["outcomes" in report(rows, "--model", name, url=server.url) for name in scales] == [True, False, False]
+
+
+def test_two_files_may_save_a_prompt_a_little_differently(tmp_path):
+    ours = [{"prompt": prompt, "completion": "ours"} for prompt in ("caf\xe9?", "a", " a", "b")]
+    theirs = [{"prompt": prompt, "completion": prompt} for prompt in ("b\n", " a", "a", "cafe\u0301?")]
+    files = write_rows(tmp_path / "ours.jsonl", ours), write_rows(tmp_path / "theirs.jsonl", theirs)
+    assert [item.completion for _, item in read_matches(*files, {})] == ["cafe\u0301?", "a", " a", "b\n"]

@@ -1,5 +1,7 @@
 """`rewardtrain winrate`: two systems' answers to the same prompts, judged by any reward."""
 
+import unicodedata
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +30,7 @@ def read_matches(first: Path, second: Path, renamed: Renamed) -> list[Match]:
     """By prompt, in any order."""
     check_renamed(renamed, {*_FIELDS, *CONTEXT})
     ours = _answers(first, renamed)
-    theirs = _answers(second, renamed)
+    theirs = _with_our_keys(_answers(second, renamed), ours)
     _check_answered(ours, first, theirs, second)
     _check_answered(theirs, second, ours, first)
     matches = []
@@ -36,6 +38,24 @@ def read_matches(first: Path, second: Path, renamed: Renamed) -> list[Match]:
         _, their_item = theirs[prompt]
         matches.append((our_item, their_item))
     return matches
+
+
+def _with_our_keys(theirs: _Answers, ours: _Answers) -> _Answers:
+    """Two systems' files may save one prompt a little differently. One with no exact match takes a close one."""
+    unmatched = {_loose_key(item): key for key, (_, item) in ours.items() if key not in theirs}
+    matched = {}
+    for key, (line, item) in theirs.items():
+        if key not in ours:
+            key = unmatched.pop(_loose_key(item), key)
+        matched[key] = line, item
+    return matched
+
+
+def _loose_key(item: Item) -> str:
+    """Without the prompt's tools, the spacing around it, and the way that its accents are encoded."""
+    [sample] = item.samples()
+    prompt = sample.prompt.strip() if isinstance(sample.prompt, str) else sample.prompt
+    return unicodedata.normalize("NFC", prompt_key(replace(sample, prompt=prompt, tools=None)))
 
 
 def _check_answered(answers: _Answers, file: Path, other_answers: _Answers, other_file: Path) -> None:
