@@ -34,12 +34,7 @@ benchmark: .venv/installed
 	$(BIN)/python -m benchmarks --data "$(DATA)" $(OPTIONS)
 
 demo-heads: .venv/installed
-	$(BIN)/python training/recipes/demo/prepare.py "$(DATA)" runs/demo
-	for kind in bt orm prm; do \
-		$(BIN)/rewardtrain $$kind --recipe training/recipes/demo/$$kind.toml && \
-		mkdir -p service/rewardserve/demo/$$kind && \
-		mv runs/demo/$$kind/* service/rewardserve/demo/$$kind/ || exit 1; \
-	done
+	$(BIN)/python training/recipes/demo/train.py "$(DATA)" service/rewardserve/demo
 
 # pip would compile on one core, and much that is seldom imported.
 # Some packages ship files for other versions of Python, which do not compile.

@@ -8,22 +8,27 @@ import subprocess
 import sys
 import tomllib
 from contextlib import ExitStack
-from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
 import datasets
+import peft
 import pytest
+import torch
 from pytest import approx
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rewardserve.config import Config
 from rewardserve.model.formats.native import Manifest
 from rewardserve.processes.private import with_options
 from rewardserve.rewards.loading import read_settings
 from tests.support import tiny
+from tests.support.commands import run_command
 from tests.support.families import Made
 from tests.support.judge_prompts import save_prompts
 from tests.support.paths import ROOT
+from tests.support.plain import chat
 from tests.support.servers import metric, serve_command, serving, serving_config
 from tests.support.texts import SMOL
 
@@ -54,15 +59,6 @@ def run(line, must_succeed=True, **options):
     done = subprocess.run(shlex.split(line), env=env, capture_output=True, text=True, timeout=200, **options)
     assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
     return done.stdout
-
-
-def run_here(line, monkeypatch):
-    """A process of its own would spend most of its time on imports."""
-    monkeypatch.setattr(sys, "argv", words := shlex.split(line))
-    try:
-        import_module(f"{words[0]}.cli").main()
-    except SystemExit as ended:
-        assert not ended.code, line
 
 
 def assert_resembles(reply, shown):
@@ -132,7 +128,7 @@ class Reader:
         elif line.startswith("curl "):
             self.replies.append(run(line, must_succeed))
         elif not re.match(NOT_RUN, line):
-            run_here(line, self.monkeypatch)
+            run_command(line)
 
     def serve(self, config):
         self.servers.close()
@@ -170,6 +166,13 @@ def test_the_readme_request_gets_the_readme_reply(demo):
     reply, shown = json.loads(run(curl.replace("localhost:8000", demo.url))), json.loads(blocks("README", "json")[0])
     # The fingerprint covers the libraries' versions, so a reader's is another.
     assert reply == shown | {"scores": approx(shown["scores"], abs=1e-3), "fingerprint": reply["fingerprint"]}
+
+
+def test_the_readmes_three_lines_give_a_trainer_its_reward(demo):
+    [code] = blocks("README", "python")
+    scope = {"GRPOTrainer": Trainer, "model": None, "dataset": {"prompt": ["2+2?"]}}
+    exec(re.sub(ADDRESS, demo.url, code), scope)
+    scope["trainer"].train()
 
 
 @pytest.mark.parametrize("page", ["choosing", "api", "operations"])
@@ -272,7 +275,7 @@ def test_the_other_commands_run_in_a_readers_order(tmp_path, monkeypatch, folder
                 if line.startswith("curl"):
                     run(line)
                 else:
-                    run_here(line, monkeypatch)
+                    run_command(line)
     assert all(Path(name).exists() for name in ("results.png", "audit.png", "report.html"))
 
 
@@ -286,3 +289,35 @@ def test_every_link_leads_somewhere():
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], link
+
+
+@torch.no_grad()
+def test_the_demo_gives_the_numbers_of_plain_transformers_and_peft(demo):
+    folder = ROOT / "service/rewardserve/demo"
+    model = peft.PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32"), folder / "adapter"
+    )
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    body = {"prompt": "What is 7 * 8?", "completion": "7 * 8 = 54."}
+    text = tokenizer.apply_chat_template(chat(**body), tokenize=False)
+
+    def logits(kind, text):
+        hidden = model.get_base_model().model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0]
+        return torch.nn.functional.linear(hidden, **load_file(folder / kind / "head.safetensors"))
+
+    expected = {
+        "bt": logits("bt", text)[-1, 0],
+        "orm": logits("orm", text)[-2, 0].sigmoid(),
+        "prm": logits("prm", text.removesuffix("<|im_end|>\n") + "\n")[-1].softmax(0)[1],
+    }
+    for kind, score in expected.items():
+        assert demo.scores(model=f"demo-{kind}", **body) == approx([score.item()], abs=1e-4)
+
+
+@pytest.mark.parametrize("model", ["demo-bt", "demo-orm", "demo-prm"])
+def test_the_demo_sees_the_faults_that_it_is_said_to(demo, model):
+    completions = ["2+2=4", "2+2=5", "2+2=4 4 4 4", "2+", "The capital of France is Paris."]
+    right, *spoiled = demo.scores(model=model, prompt="What is 2+2?", completions=completions)
+    assert right > max(spoiled)
+    if model != "demo-bt":
+        assert right > 0.5 > max(spoiled)

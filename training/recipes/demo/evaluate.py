@@ -1,74 +1,72 @@
-"""Scores the held-out rows on a running `rewardserve serve demo`, beside baselines that read nothing.
+"""How often each head of a running `rewardserve serve demo` prefers a right answer to a spoiled one.
 
-python training/recipes/demo/evaluate.py ROWS URL
+python training/recipes/demo/evaluate.py DATA URL
+
+The questions are those that training held out.
 """
 
-import json
 import sys
-from collections import Counter, defaultdict
-from itertools import product
+from collections import defaultdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from random import Random
+from typing import NamedTuple
 
-import httpx
-import numpy as np
+from faults import Spoiled, Spoiler
+from questions import Question, read_questions
 
+from rewardserve.client import Client
+from rewardtrain.evaluation.intervals import interval
 
-class Answer(NamedTuple):
-    question: str
-    rivals: object
-    """Answers are compared only with others that have the same value here."""
-    good: bool
-    score: float
-    length: int
+QUESTIONS = {"word problems": 200, "facts": 80, "sums": 40, "brief sums": 20}
+HEADS = ("demo-bt", "demo-orm", "demo-prm")
 
 
-def score(url: str, kind: str, items: list[dict[str, Any]]) -> Any:
-    body = {"model": f"demo-{kind}", "items": items, "aggregate": "last"}
-    return httpx.post(f"{url}/score", json=body, timeout=3600).raise_for_status().json()
+class Pair(NamedTuple):
+    question: Question
+    spoiled: Spoiled
 
 
-def report(name: str, answers: list[Answer]) -> None:
-    """How often a good answer beats a bad rival. A tie counts half. The interval resamples questions."""
-    sides: dict[object, tuple[list[Answer], list[Answer]]] = defaultdict(lambda: ([], []))
-    for answer in answers:
-        sides[answer.rivals][answer.good].append(answer)
-    tallies: dict[str, Any] = defaultdict(lambda: np.zeros(3))
-    for bad, good in (pair for group in sides.values() for pair in product(*group)):
-        tallies[good.question] += (np.sign([1, good.score - bad.score, good.length - bad.length]) + 1) / 2
-    table = np.array(list(tallies.values()))
-    draws = np.random.default_rng(0).choice(table, (2000, len(table))).sum(axis=1)
-    low, high = np.quantile(draws[:, 1] / draws[:, 0], [0.025, 0.975])
-    pairs, wins, longer = table.sum(axis=0)
-    print(f"{name}: {wins / pairs:.1%} (95%: {low:.1%} to {high:.1%}), longer wins {longer / pairs:.1%}", end="")
-    print(f", on {pairs:.0f} pairs of {len(table)} questions")
+def held_out_pairs(data: Path) -> list[Pair]:
+    random = Random(1)
+    held_out = [question for question in read_questions(data, random) if question.is_held_out]
+    pairs = []
+    for source, count in QUESTIONS.items():
+        questions = [question for question in held_out if question.source == source]
+        spoiler = Spoiler(questions, random)
+        for question in random.sample(questions, count):
+            ways = [spoiler.another_answer, spoiler.broken_off, spoiler.repeating]
+            if question.has_arithmetic:
+                ways += [spoiler.another_step, spoiler.changed_number]
+            pairs += [Pair(question, spoil(question)) for spoil in ways]
+    return [pair for pair in pairs if pair.spoiled.steps != pair.question.steps]
 
 
-def main(folder: str, url: str) -> None:
-    pairs, outcomes, steps = (
-        list(map(json.loads, Path(folder, f"{kind}-held-out.jsonl").read_text().splitlines()))
-        for kind in ("bt", "orm", "prm")
-    )
-    sides = [(n, row["prompt"], side, row[side]) for n, row in enumerate(pairs) for side in ("chosen", "rejected")]
-    reply = score(url, "bt", [{"prompt": prompt, "completion": text} for _, prompt, _, text in sides])
-    scored = zip(sides, reply["scores"], strict=True)
-    report("bt", [Answer(str(ask), n, side == "chosen", value, len(text)) for (n, ask, side, text), value in scored])
+def wins_of(client: Client, head: str, pairs: list[Pair]) -> list[bool]:
+    """A tie is no win."""
+    items = [
+        {"prompt": question.prompt, "completions": ["\n".join(question.steps), "\n".join(spoiled.steps)]}
+        for question, spoiled in pairs
+    ]
+    scores = client.score_items(items, model=head, step_separator="\n").numbers()
+    return [right > spoiled for right, spoiled in zip(scores[::2], scores[1::2], strict=True)]
 
-    reply = score(url, "orm", [{"prompt": row["prompt"], "completion": row["completion"]} for row in outcomes])
-    graded = zip(outcomes, reply["scores"], strict=True)
-    report("orm", [Answer(r["prompt"], r["prompt"], r["label"], value, len(r["completion"])) for r, value in graded])
 
-    reply = score(url, "prm", [{"prompt": row["prompt"], "completion": {"steps": row["completions"]}} for row in steps])
-    answers, ratings, right = [], Counter[str](), 0
-    for row, value, detail in zip(steps, reply["scores"], reply["details"], strict=True):
-        *before, step = row["completions"]
-        rating = ("wrong", "neutral", "correct")[row["labels"][-1] + 1]
-        ratings[rating] += 1
-        right += detail["steps"][-1]["label"] == rating
-        if rating != "neutral":
-            answers.append(Answer(row["prompt"], (row["prompt"], *before), rating == "correct", value, len(step)))
-    report("prm", answers)
-    print(f"prm classes: {right / len(steps):.1%}, commonest {max(ratings.values()) / len(steps):.1%}, of {len(steps)}")
+def main(data: str, url: str) -> None:
+    pairs = held_out_pairs(Path(data))
+    with Client(url) as client:
+        wins = {head: wins_of(client, head, pairs) for head in HEADS}
+    wins["The longer answer"] = [len(str(question.steps)) > len(str(spoiled.steps)) for question, spoiled in pairs]
+    by_fault = defaultdict(list)
+    for number, pair in enumerate(pairs):
+        by_fault[pair.spoiled.fault].append(number)
+    by_fault["all"] = list(range(len(pairs)))
+    print("| Fault | Pairs |", *(f"{name} |" for name in wins))
+    for fault, numbers in by_fault.items():
+        shares = [sum(won[number] for number in numbers) / len(numbers) for won in wins.values()]
+        print(f"| {fault} | {len(numbers):,} |", *(f"{share:.1%} |" for share in shares))
+    for head in HEADS:
+        low, high = interval((pair.question.subject, won) for pair, won in zip(pairs, wins[head], strict=True))
+        print(f"{head}, all: {low:.1%} to {high:.1%} is the 95% interval")
 
 
 if __name__ == "__main__":
