@@ -29,8 +29,7 @@ _REWARDS = """
 server.record = "{scratch}/record"
 rewards.bt = {{ path = "{bt}", default = true }}
 rewards.orm.path = "{orm}"
-rewards.math.type = "math"
-rewards.routed = {{ type = "route", by = "task", routes = {{ chat = "bt", math = "math" }} }}
+rewards.routed = {{ type = "route", by = "task", routes = {{ chat = "bt" }} }}
 rewards.judged = {{ type = "pairwise", function = "{scratch}/judge.py:longer", opponents = 4 }}
 """
 _JUDGE = "def longer(a, b): return 'A' if len(a) > len(b) else 'B'"
@@ -99,7 +98,8 @@ class Ways:
             "/v1/embeddings, base64": post("/v1/embeddings", texts("input"), encoding_format="base64"),
             "/pooling, every token": post("/pooling", texts("input"), model="orm"),
             "AsyncRewardFunction": lambda: asyncio.run(trl.AsyncRewardFunction(self.url)(prompts, answers)),
-            "Client.vote, in turn": self._vote,
+            "Client.score, one call at a time": partial(self._in_turn, Client.score),
+            "Client.vote, one call at a time": partial(self._in_turn, Client.vote),
         }
 
     def commands(self) -> dict[str, Callable[[], object]]:
@@ -121,7 +121,6 @@ class Ways:
             "eval, two models": f"rewardtrain eval {measure} --model bt --model orm",
             "audit": f"rewardtrain audit {measure}",
             "calibrate": f"rewardtrain calibrate --model {model} --data {data}",
-            "calibrate --temperature": f"rewardtrain calibrate --model {model} --data {data} --temperature",
             "report, on all of the above": f"rewardtrain report {self.scratch}/record --output {folder}/report.html",
             "bt": train,
             "bt --ties --length-control": f"{train} --ties --length-control",
@@ -129,10 +128,10 @@ class Ways:
         }
         return {name: partial(_run, line) for name, line in lines.items()}
 
-    def _vote(self) -> None:
+    def _in_turn(self, call: Callable[..., object]) -> None:
         with Client(self.url) as client:
             for group in self.groups:
-                client.vote(group.prompt, group.answers)
+                call(client, group.prompt, group.answers)
 
 
 def _run(line: str) -> None:

@@ -41,13 +41,15 @@ async def pair():
 @settings(max_examples=30)
 def test_each_call_gets_its_own_reply(calls):
     async def run():
-        caller, _ = await pair()
+        caller, worker = await pair()
         sent = [(n, bytes([n]) * size) for n, (size, _, _) in enumerate(calls)]
         replies = [caller.call("echo", value, turns) for value, (_, turns, _) in zip(sent, calls, strict=True)]
         for reply, (_, _, cancelled) in zip(replies, calls, strict=True):
             cancelled and reply.cancel()
         for value, reply in zip(sent, replies, strict=True):
             assert reply.cancelled() or await reply == value
+        caller._transport.abort()
+        await worker.closed.wait()
 
     asyncio.run(run())
 

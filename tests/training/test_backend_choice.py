@@ -89,6 +89,8 @@ def test_the_other_kinds_have_the_gradient_that_blocks_give(tmp_path, folders, u
     torch.testing.assert_close(gradients[1], gradients[0], atol=1e-5, rtol=1e-4)
 
 
+# torch hides this warning of its own, but not once it is an error.
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 def test_checkpointed_lora_layers_are_compiled_once_for_all_sizes(tmp_path, use_kernel, gradients, caplog):
     graphs, calls, counts = [], [], []
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 
 def add_lora(body: Any, rank: int) -> Any:
@@ -13,7 +14,8 @@ def add_lora(body: Any, rank: int) -> Any:
     """
     import peft  # Late, since it is slow to import.
 
-    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    is_transposed = any(isinstance(module, Conv1D) for module in body.modules())  # As in GPT-2.
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=is_transposed)
     adapters = peft.LoraModel(body, config, "default")
     for weight in body.parameters():
         if weight.requires_grad or weight.ndim == 1:

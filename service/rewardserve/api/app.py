@@ -89,16 +89,18 @@ def _add_scoring(app: FastAPI, service: Service) -> None:
         """Order one prompt's completions, best first. vLLM's and TEI's bodies are answered as on their own routes."""
         reward = service.find(http, body.model, body.fingerprint)
         samples = body.samples_of(body.prompt, body.completions)
-        result = await service.score(http, reward, samples, body)
-        reply = replies.score_reply(result)
-        order = wire.best_first(result.scores, reply.get("errors", []))
         election: dict[str, Any] = {}
         if body.vote:
-            counting = voting.hold_vote(samples, result, body.vote, service.central.equal_answers)
-            weighing, votes = await while_connected(http, counting)
-            election = {"weighing": weighing, "votes": votes}
-            voters = [index for vote in votes for index in vote["indices"]]
-            order = list(dict.fromkeys(voters + order))
+            options = scoring.with_defaults(reward, body)
+            with voting.reading_early(samples, options, service.central.equal_answers) as equal_answers:
+                result = await service.score(http, reward, samples, body)
+                counting = voting.hold_vote(samples, result, body.vote, equal_answers)
+                election["weighing"], election["votes"] = await while_connected(http, counting)
+        else:
+            result = await service.score(http, reward, samples, body)
+        reply = replies.score_reply(result)
+        voters = [index for vote in election.get("votes", []) for index in vote["indices"]]
+        order = list(dict.fromkeys(voters + wire.best_first(result.scores, reply.get("errors", []))))
         ranking = [wire.Rank(index=index, score=result.scores[index]) for index in order[: body.top_k]]
         return respond({"ranking": ranking, **election, **reply})
 

@@ -1,5 +1,6 @@
 """A transformers model as a backbone and a head, and the two ways to run the backbone."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -146,8 +147,13 @@ class Backbone(nn.Module):
 
     def run_on(self, ids: Ints, past: Any) -> tuple[Tensor, Any]:
         """[1, features] at the last of the `ids` that follow `past`, and transformers' cache with them added."""
-        output = self.body(input_ids=self._pad([ids]), past_key_values=past, use_cache=True)
-        return output.last_hidden_state[0, -1:], output.past_key_values
+        output = self.body(input_ids=self._pad([ids]), use_cache=True, **{self._cache_name: past})
+        return output.last_hidden_state[0, -1:], getattr(output, self._cache_name)
+
+    @cached_property
+    def _cache_name(self) -> str:
+        """transformers has renamed it, and a trainer may pin a version from before that."""
+        return "cache" if "cache" in inspect.signature(self.body.forward).parameters else "past_key_values"
 
     def _pad(self, rows: list[Ints], value: int | None = None) -> Tensor:
         tensors = [torch.tensor(row) for row in rows]

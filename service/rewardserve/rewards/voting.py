@@ -4,11 +4,12 @@ import asyncio
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from rewardserve.concurrency import map_concurrently
+from rewardserve.config import ScoreOptions
 from rewardserve.data.sample import Sample
 from rewardserve.errors import InvalidRequest
 from rewardserve.rewards.protocol import ItemScore
@@ -24,6 +25,10 @@ _MOST_RIVALS = 128
 class Answer(NamedTuple):
     text: str
     indices: list[int]
+
+
+EqualAnswers = Callable[[str, list[str]], Awaitable[list[Answer]]]
+"""Takes a question and its replies."""
 
 
 class AnswerReader:
@@ -44,6 +49,14 @@ class AnswerReader:
                 return answer
             return None
 
+        async def find(spelling: str, rivals: list[str]) -> int | None:
+            if not rivals:
+                return None
+            with suppress(CutOff):
+                place: int | None = await workers.call("find", spelling, rivals, question[-QUESTIONS_END:])
+                return place
+            return None
+
         spellings = defaultdict(list)
         final_answers = await map_concurrently(replies, read, self._settings.workers)
         for index, spelling in enumerate(final_answers):
@@ -53,10 +66,7 @@ class AnswerReader:
         commonest_first = sorted(spellings, key=lambda text: (-len(spellings[text]), len(text), text))
         for spelling in commonest_first:
             indices = spellings[spelling]
-            rivals = [answer.text for answer in answers[:_MOST_RIVALS]]
-            place = None
-            with suppress(CutOff):
-                place = await workers.call("find", spelling, rivals, question[-QUESTIONS_END:])
+            place = await find(spelling, [answer.text for answer in answers[:_MOST_RIVALS]])
             if place is None:
                 answers.append(Answer(spelling, indices))
             else:
@@ -99,11 +109,32 @@ def standing(indices: Sequence[int], weights: Mapping[int, float], scores: Mappi
     return math.fsum(weights[index] for index in indices), len(indices), max(scores[index] for index in indices)
 
 
+@contextmanager
+def reading_early(
+    samples: Sequence[Sample], options: ScoreOptions, equal_answers: EqualAnswers
+) -> Iterator[EqualAnswers]:
+    """Compares the answers while the reward is still scoring. That work is used unless an item turns out to be bad."""
+    replies: list[str] = []
+
+    async def read_all() -> list[Answer]:
+        replies.extend(sample.parts.answer for sample in as_read(samples, options))
+        return await equal_answers(samples[0].question, replies)
+
+    async def answers_of(question: str, wanted: list[str]) -> list[Answer]:
+        if wanted == replies:
+            return await early
+        early.cancel()
+        return await equal_answers(question, wanted)
+
+    early = asyncio.create_task(read_all())
+    try:
+        yield answers_of
+    finally:
+        early.cancel()  # If it has failed, this also keeps asyncio from logging that.
+
+
 async def hold_vote(
-    samples: Sequence[Sample],
-    scored: ScoringResult,
-    asked: Weighing | bool,
-    equal_answers: Callable[[str, list[str]], Awaitable[list[Answer]]],
+    samples: Sequence[Sample], scored: ScoringResult, asked: Weighing | bool, equal_answers: EqualAnswers
 ) -> tuple[Weighing, list[Vote]]:
     """The winner comes first. A bad item has no vote, whatever its failure score."""
     scores = {index: item.value for index, item in enumerate(scored.results.items) if isinstance(item, ItemScore)}

@@ -167,6 +167,7 @@ def test_pooling(server, folders):
     assert "does classify" in server.refusal(400, "/pooling", input="a", task="token_classify")["message"]
 
 
+@pytest.mark.filterwarnings("ignore:.asyncio.iscoroutinefunction. is deprecated")  # Cohere's client calls it.
 def test_coheres_own_client(server, plain):
     documents = ["5", "4", "four"]
     expected = sorted(

@@ -203,7 +203,8 @@ def test_the_check_at_load_passes_over_what_is_wrong_and_says_so(paths, monkeypa
 
 @pytest.mark.parametrize("capability", [80, 89, 90])
 def test_every_kernel_compiles_for_each_card_within_its_shared_memory(capability):
-    command = [sys.executable, ROOT / "tests/support/compile_kernels.py", str(capability)]
+    # Without -P, transformers would take our kernels.py, beside the script, for the package of that name.
+    command = [sys.executable, "-P", ROOT / "tests/support/compile_kernels.py", str(capability)]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     compiled = {line.split()[0] for line in done.stdout.splitlines()}

@@ -93,6 +93,7 @@ def test_no_file_is_overwritten_and_no_flag_is_ignored(tmp_path, score_command):
     assert "does nothing without --preferences" in score_command(*arguments, "--min-margin", 1, "--sft", "a")[0]
 
 
+@pytest.mark.filterwarnings("ignore:.pin_memory. argument is set")  # TRL's default, on a CPU.
 def test_trls_trainers_take_the_files_as_they_are(export, tmp_path):
     asks_time = turn("assistant", tool_calls=[{"function": {"name": "clock", "arguments": {"zone": 2}}}])
     rows = [

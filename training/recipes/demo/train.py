@@ -123,7 +123,7 @@ def centre(model: Any, heads: nn.ModuleDict, lessons: Lessons) -> None:
         right = np.array(logits[kind, None])
         changed = np.array(logits[kind, "a changed number"])
         threshold = min(right, key=lambda cut: abs(np.mean(right < cut) - np.mean(changed >= cut)))
-        heads[kind].bias[-1] -= threshold
+        heads.get_parameter(f"{kind}.bias")[-1] -= threshold
         print(f"the {kind} moves by {-threshold:.2f}, and is then wrong about {np.mean(right < threshold):.0%} of each")
 
 

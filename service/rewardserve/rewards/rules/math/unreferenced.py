@@ -14,19 +14,28 @@ _FORMULA = re.compile(r"(?:\([A-Ja-j]\)|[A-J]) ?[-+*/^(=\\] ?[\w(\\]|[a-j]$")
 # Unless it is stated as the answer, a capital letter is more often a word or a heading's number.
 _ONLY_A_CHOICE = re.compile(r"\(?[A-J]\)?|\(?[A-H][.):] .{1,80}")
 
+# The same few answers meet again in each vote on a prompt.
+_matches = lru_cache(maxsize=8192)(grading.matches)
+
 
 def own_answer(reply: str) -> str | None:
     value = ", ".join(dict.fromkeys(map(tidy, finding.final_answers(reply))))
     answer = _letter_or_words(reply, has_value=bool(value)) or value
-    grading.matches(answer, "0", "")  # One that cannot be evaluated in time ends here, and holds up no other.
+    _evaluate(answer)
     if grading.NO_VALUE.fullmatch(answer):
         return None
     return answer
 
 
+@lru_cache(maxsize=8192)  # Many replies to one prompt give the same answer.
+def _evaluate(answer: str) -> None:
+    """An answer that cannot be evaluated in time ends here, and so holds up no other."""
+    grading.matches(answer, "0", "")
+
+
 def first_equal(answer: str, references: list[str], question: str) -> int | None:
     for place, reference in enumerate(references):
-        if not _plainly_differ(reference, answer) and grading.matches(reference, answer, question):
+        if not _plainly_differ(reference, answer) and _matches(reference, answer, question):
             return place
     return None
 
