@@ -2,16 +2,14 @@
 
 import json
 import re
-import shlex
-import sys
 import tomllib
 from pathlib import Path
 
 import pytest
 from pytest import approx
 
-from rewardtrain import cli
 from tests.support import tiny
+from tests.support.commands import run_command
 from tests.support.endpoints import KEY, endpoint_of
 from tests.support.paths import ROOT
 from tests.support.servers import serving
@@ -54,11 +52,10 @@ class Section:
         reply = server.ask(**request, **options)
         assert {field: reply[field] for field in shown} == shown
 
-    def check_console(self, monkeypatch, capsys):
+    def check_console(self, capsys):
         """A line of "..." stands for any lines."""
         command, *shown = self.blocks("console")[0].splitlines()
-        monkeypatch.setattr(sys, "argv", shlex.split(command.removeprefix("$ ")))
-        cli.main()
+        run_command(command.removeprefix("$ "))
         printed = re.sub(" +\n", "\n", capsys.readouterr().out)
         pattern = "".join(r"(.*\n)*" if line.strip() == "..." else re.escape(f"{line}\n") for line in shown)
         assert re.fullmatch(pattern, printed), printed
@@ -186,19 +183,19 @@ def test_objectives_are_trained_and_weighed_again(tmp_path, folders):
     assert reply["scores"] == approx([sum(outputs[name] * weights[name] for name in weights)], abs=1e-4)
 
 
-def test_an_evaluation_prints_what_is_shown(monkeypatch, capsys):
+def test_an_evaluation_prints_what_is_shown(capsys):
     section = Section("evaluation", "Evaluation")
     section.save("toml", "short.toml")
     section.save("jsonl", "labelled.jsonl")
-    section.check_console(monkeypatch, capsys)
+    section.check_console(capsys)
 
 
-def test_an_audit_prints_what_is_shown(monkeypatch, capsys):
+def test_an_audit_prints_what_is_shown(capsys):
     section = Section("hacking", "Before a run")
     section.save("python", "trusting.py")
     section.save("toml", "trusting.toml")
     section.save("jsonl", "sums.jsonl")
-    section.check_console(monkeypatch, capsys)
+    section.check_console(capsys)
 
 
 def test_the_record_can_be_queried_and_has_the_columns_that_are_listed():

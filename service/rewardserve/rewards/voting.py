@@ -6,6 +6,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from rewardserve.concurrency import map_concurrently
@@ -43,22 +44,13 @@ class AnswerReader:
         """Groups the replies by answer. One with no answer, or with one that takes too long, is left out."""
         workers = await asyncio.to_thread(self._started)
 
-        async def read(reply: str) -> str | None:
+        async def unless_cut_off(*arguments: object) -> Any:
             with suppress(CutOff):
-                answer: str | None = await workers.call("read", reply)
-                return answer
-            return None
-
-        async def find(spelling: str, rivals: list[str]) -> int | None:
-            if not rivals:
-                return None
-            with suppress(CutOff):
-                place: int | None = await workers.call("find", spelling, rivals, question[-QUESTIONS_END:])
-                return place
+                return await workers.call(*arguments)
             return None
 
         spellings = defaultdict(list)
-        final_answers = await map_concurrently(replies, read, self._settings.workers)
+        final_answers = await map_concurrently(replies, partial(unless_cut_off, "read"), self._settings.workers)
         for index, spelling in enumerate(final_answers):
             if isinstance(spelling, str):
                 spellings[spelling].append(index)
@@ -66,7 +58,10 @@ class AnswerReader:
         commonest_first = sorted(spellings, key=lambda text: (-len(spellings[text]), len(text), text))
         for spelling in commonest_first:
             indices = spellings[spelling]
-            place = await find(spelling, [answer.text for answer in answers[:_MOST_RIVALS]])
+            rivals = [answer.text for answer in answers[:_MOST_RIVALS]]
+            place = None
+            if rivals:
+                place = await unless_cut_off("find", spelling, rivals, question[-QUESTIONS_END:])
             if place is None:
                 answers.append(Answer(spelling, indices))
             else:

@@ -39,8 +39,9 @@ class ScoreMetrics:
         by_prompt = defaultdict(list)
         previous = prompt_hash = None
         for sample, item in scored:
-            if sample.prompt is not previous:  # The completions of one prompt share its object.
-                previous = sample.prompt
+            objects = id(sample.prompt), id(sample.tools)  # The completions of one prompt share them.
+            if objects != previous:
+                previous = objects
                 prompt_hash = _prompt_hash(sample)
             length = sample.length
             if length is not None:
